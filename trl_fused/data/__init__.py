@@ -1,0 +1,6 @@
+"""Users' files as TRL's rows, and the checks that rows pass before training."""
+
+from trl_fused.data.rows import check_rows
+from trl_fused.data.tokens import ROW_NUMBER, check_tokens
+
+__all__ = ["ROW_NUMBER", "check_rows", "check_tokens"]

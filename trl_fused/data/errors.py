@@ -1,0 +1,46 @@
+"""What the messages about bad data have in common."""
+
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT.maxlevel = 2
+_SHORT.maxlist = 3
+
+_ROWS_NAMED = 5
+_COLUMNS_NAMED = 20
+
+
+class RowError(ValueError):
+    """What is wrong with one row and what to do. Whoever knows where the row is puts that in front."""
+
+
+def show(value: Any) -> str:
+    """A value from the data, short and with control characters escaped."""
+    return _SHORT.repr(value)
+
+
+def show_columns(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(map(show, names[:_COLUMNS_NAMED])) + (", ..." if len(names) > _COLUMNS_NAMED else "")
+
+
+@dataclass
+class Tally:
+    """How many rows have some fault, and the first of them."""
+
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+
+    def add(self, row: int) -> None:
+        self.count += 1
+        if len(self.first) < _ROWS_NAMED:
+            self.first.append(int(row))
+
+    def named(self, unit: str = "row") -> str:
+        """For example `rows 3, 8`."""
+        more = ", ..." if self.count > len(self.first) else ""
+        return f"{unit}{'s' if self.count > 1 else ''} {', '.join(map(str, self.first))}{more}"
