@@ -174,7 +174,7 @@ def _check_value(column: str, value: Any, chat: bool) -> None:
             f"{column} is {show(value)}. The prompt and the answers must all be text, or all be lists of messages "
             f"with a role and a content. {_CONVERT}"
         )
-    for message in value if chat else ():
+    for message in value if isinstance(value, list) else ():
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             raise RowError(
                 f"{column} has a message whose content is {show(message.get('content'))}. "
@@ -267,14 +267,16 @@ def _check_stream(stream: IterableDataset, head: list[dict[str, Any]], checker: 
         checker.warn(" so far")
         return {} if label is None else {"label": label}
 
-    features = stream.features
-    if features is not None:
-        # A map decodes what it is given and encodes it again; images pass through it as bytes instead.
-        for column in IMAGE_COLUMNS:
-            if isinstance(features.get(column), Image):
-                stream = stream.cast_column(column, Image(decode=False))
-            elif isinstance(getattr(features.get(column), "feature", None), Image):
-                stream = stream.cast_column(column, List(Image(decode=False)))
-        if checker.form.labelled:
-            features = Features({**features, "label": Value("bool")})
-    return stream.with_format(None).map(check, with_indices=True, features=features)
+    stream = stream.with_format(None)
+    if stream.features is None:
+        return stream.map(check, with_indices=True)
+    # A map decodes what it is given and encodes it again; images pass through it as bytes instead.
+    images = {column: stream.features[column] for column in IMAGE_COLUMNS if column in stream.features}
+    for column, feature in images.items():
+        if isinstance(feature, Image):
+            stream = stream.cast_column(column, Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), Image):
+            stream = stream.cast_column(column, List(Image(decode=False)))
+    features = Features({**stream.features, **({"label": Value("bool")} if checker.form.labelled else {})})
+    stream = stream.map(check, with_indices=True, features=features)
+    return stream.cast(Features({**features, **images})) if images else stream
