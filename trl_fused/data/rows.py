@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import ClassLabel, Dataset, Features, Image, IterableDataset, List, Value
+from datasets import ClassLabel, Dataset, Features, IterableDataset, Value
 
 from trl_fused.data.errors import RowError, Tally, show, show_columns
 from trl_fused.data.labels import LabelReader
@@ -267,16 +267,7 @@ def _check_stream(stream: IterableDataset, head: list[dict[str, Any]], checker: 
         checker.warn(" so far")
         return {} if label is None else {"label": label}
 
-    stream = stream.with_format(None)
-    if stream.features is None:
-        return stream.map(check, with_indices=True)
-    # A map decodes what it is given and encodes it again; images pass through it as bytes instead.
-    images = {column: stream.features[column] for column in IMAGE_COLUMNS if column in stream.features}
-    for column, feature in images.items():
-        if isinstance(feature, Image):
-            stream = stream.cast_column(column, Image(decode=False))
-        elif isinstance(getattr(feature, "feature", None), Image):
-            stream = stream.cast_column(column, List(Image(decode=False)))
-    features = Features({**stream.features, **({"label": Value("bool")} if checker.form.labelled else {})})
-    stream = stream.map(check, with_indices=True, features=features)
-    return stream.cast(Features({**features, **images})) if images else stream
+    features = stream.features
+    if features is not None and checker.form.labelled:
+        features = Features({**features, "label": Value("bool")})
+    return stream.with_format(None).map(check, with_indices=True, features=features)
