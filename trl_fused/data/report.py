@@ -1,0 +1,115 @@
+"""The findings of `trl-fused check` as plain data: what `--json` prints."""
+
+from dataclasses import asdict
+from typing import Any
+
+from trl_fused.data.errors import Tally
+from trl_fused.data.load import Loaded
+from trl_fused.data.survey import PACKING_BATCH, Model, Survey, survey
+
+
+def build_report(loaded: Loaded, model: Model | None) -> dict[str, Any]:
+    found = survey(loaded, model)
+    paired = len(found.answers) == 2
+
+    def tally(rows: Tally, applies: bool = True) -> dict[str, Any] | None:
+        return asdict(rows) if applies else None
+
+    warnings, errors = _findings(found, loaded, model)
+    return {
+        "source": loaded.records.name,
+        "format": loaded.records.format,
+        "layout": loaded.layout,
+        "paired": paired,
+        "conversational": found.chat,
+        "ignored_columns": loaded.ignored_columns,
+        "model": model.tokenizer.name_or_path if model else None,
+        "max_length": model.max_length if model else None,
+        "rows": len(loaded.placed),
+        "blank_rows": loaded.blank_rows,
+        "numbered_by": loaded.records.unit,
+        "identical": tally(found.identical, paired),
+        "identical_when_cut": tally(found.identical_when_cut, paired and model is not None),
+        "empty": tally(found.empty),
+        "duplicate": tally(found.duplicate),
+        "cut": tally(found.cut, model is not None),
+        "dropped": tally(found.dropped, model is not None),
+        "labels": None if paired else _labels(found.desirable, found.undesirable),
+        "length_unit": "tokens" if model else "characters",
+        "lengths": found.lengths,
+        "histogram": found.histogram,
+        "packing": _packing(found),
+        "example": {"at": found.example_place, "sequences": [*map(asdict, found.example)]} if found.example else None,
+        "warnings": warnings,
+        "errors": errors,
+    }
+
+
+def _labels(desirable: int, undesirable: int) -> dict[str, Any]:
+    """KTO (arXiv 2402.01306, eq. 8) wants the desirable rows' total weight at 1 to 4/3 of the others'."""
+    weights = None
+    if desirable and undesirable:
+        ratio = desirable / undesirable
+        weights = {
+            "desirable_weight": _round_up(1 / ratio) if ratio < 1 else 1.0,
+            "undesirable_weight": _round_up(ratio * 3 / 4) if ratio > 4 / 3 else 1.0,
+        }
+    return {"desirable": desirable, "undesirable": undesirable, "suggested_weights": weights}
+
+
+def _round_up(lowest: float) -> float:
+    """A weight just inside a range that starts at `lowest`, even where TRL takes 1.33 for 4/3."""
+    return round(lowest * 1.02, 2)
+
+
+def _packing(found: Survey) -> dict[str, Any] | None:
+    if not found.padded_tokens:
+        return None
+    return {
+        "batch_size": PACKING_BATCH,
+        "padded_tokens": found.padded_tokens,
+        "packed_tokens": found.packed_tokens,
+        "saved": 1 - found.packed_tokens / found.padded_tokens,
+    }
+
+
+def _findings(found: Survey, loaded: Loaded, model: Model | None) -> tuple[list[str], list[str]]:
+    """The warnings, and the reasons for which a trainer would refuse the rows."""
+    rows, unit = len(loaded.placed), loaded.records.unit
+    warnings: list[str] = []
+    errors: list[str] = []
+
+    def among(tally: Tally) -> str:
+        return f"in {tally.count:,} of {rows:,} rows ({tally.named(unit)})"
+
+    for tally, what, remedy in (
+        (found.identical, "Chosen and rejected are identical", "They teach no preference; remove them."),
+        (found.identical_when_cut, "Chosen and rejected have the same tokens", "Raise --max_length."),
+        (found.empty, "An answer is empty", "Remove them if that is not meant."),
+        (found.duplicate, "An earlier row is repeated", "Each copy counts again in training."),
+    ):
+        if tally.count:
+            warnings.append(f"{what} {among(tally)}. {remedy}")
+    if bool(found.desirable) != bool(found.undesirable):
+        warnings.append(f"Every row is {'' if found.desirable else 'un'}desirable. KTO learns best from both classes.")
+    if model is None:
+        return warnings, errors
+
+    if not found.chat and model.tokenizer.chat_template:
+        warnings.append(
+            "The rows are plain text and the model is a chat model, so they would reach it without its chat "
+            "template. Pass --as_chat, unless the text is templated already."
+        )
+    if found.dropped.count:
+        (errors if found.dropped.count == rows else warnings).append(
+            f"The prompt alone fills max_length={model.max_length} {among(found.dropped)}, which training drops. "
+            "Raise --max_length."
+        )
+    if model.vocab_size is None:
+        warnings.append("The model has no configuration with a vocabulary size, so token ids were not checked.")
+    if found.outside_vocabulary.count:
+        errors.append(
+            f"A token id is outside the model's vocabulary of {model.vocab_size} {among(found.outside_vocabulary)}. "
+            "Use the model's own tokenizer, or resize its embeddings."
+        )
+    return warnings, errors
