@@ -125,9 +125,9 @@ class Converter:
             self._first = first = self._first or columns
             if columns.paired != first.paired:
                 raise RowError("the file mixes pairs with labelled rows. Keep each kind in a file of its own.")
-            if (columns.prompt_name is None) != (first.prompt_name is None):
-                this, others = ("has no", "have") if columns.prompt_name is None else ("has a", "lack")
-                raise RowError(f"the row {this} prompt, which the rows before it {others}. Give every row one.")
+            if columns.prompt_name != first.prompt_name:
+                this, others = (f"in {show(c.prompt_name)}" if c.prompt_name else "missing" for c in (columns, first))
+                raise RowError(f"the prompt is {this} here and {others} in the rows before. Give all rows one layout.")
             if len(self.ignored) < 100:
                 self.ignored |= dict.fromkeys(name for name in names if name not in columns.keys.values())
             self._last = names, columns

@@ -9,7 +9,7 @@ from typing import Any
 
 from datasets import Dataset, Features, IterableDataset, Json, List, Value, load_from_disk
 
-from trl_fused.data.errors import RowError
+from trl_fused.data.errors import RowError, show
 from trl_fused.data.layouts import Converter, to_json
 from trl_fused.data.messages import is_blank
 from trl_fused.data.records import TABLE, Records, class_names, dataset_records, file_records
@@ -21,11 +21,12 @@ TEXT_COLUMNS = ("prompt", "chosen", "rejected", "completion")
 
 _PLAIN_MESSAGES = List({"role": Value("string"), "content": Value("string")})
 # Tool calls and content parts differ from message to message; one Arrow type for all would fill them with nulls.
-_RICH_MESSAGES = List(Json())
+_JSON = Json()
+_RICH_MESSAGES = List(_JSON)
 _OTHER_FEATURES = {
     "label": Value("bool"),
     "tools": Value("string"),
-    "chat_template_kwargs": Json(),
+    "chat_template_kwargs": _JSON,
     PLACE: Value("int64"),
 }
 
@@ -195,9 +196,18 @@ def _widen(features: Features, row: dict[str, Any], images: Mapping[str | None, 
 
 def _encode(row: dict[str, Any], features: Features) -> dict[str, Any]:
     if features["prompt"] is _RICH_MESSAGES:
-        row |= {column: [to_json(message) for message in row[column]] for column in TEXT_COLUMNS if column in row}
+        row |= {column: [_stored_json(message) for message in row[column]] for column in TEXT_COLUMNS if column in row}
     if "chat_template_kwargs" in features:  # TRL unpacks it, so no row may have a null
-        row["chat_template_kwargs"] = to_json(row.get("chat_template_kwargs", {}))
+        row["chat_template_kwargs"] = _stored_json(row.get("chat_template_kwargs", {}))
     if "images" in features:
         row.setdefault("images", [])
     return row
+
+
+def _stored_json(value: Any) -> str:
+    text = to_json(value)
+    try:
+        _JSON.decode_example(text)
+    except ValueError as error:  # an integer past 64 bits, say; it would otherwise fail in the middle of tokenizing
+        raise RowError(f"{show(value)} has a value that datasets cannot store ({error}). Put it in quotes.") from None
+    return text

@@ -42,6 +42,7 @@ class TableRows:
             return
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
         used = {name for name in header if self._role(name)}
+        width = 0
         while True:
             self._start_row()
             try:
@@ -58,10 +59,14 @@ class TableRows:
             if not filled or is_rule or [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header:
                 yield {}
                 continue
-            if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+            fits = len(cells) >= len(header) and not any(cell.strip() for cell in cells[len(header) :])
+            # Spare empty cells are padding only if every row has them; in one row, a separator shifted its cells.
+            width = width or len(cells)
+            if not fits or len(cells) != width:
+                other = f"the rows before it have {width}" if fits else f"the header has {len(header)}"
                 raise RowError(
-                    f"the row has {len(cells)} cells and the header has {len(header)}. Put quotes around a cell that "
-                    f"holds {separator!r} or a line break, or remove the row."
+                    f"the row has {len(cells)} {'cell' if len(cells) == 1 else 'cells'} and {other}. Put quotes "
+                    f"around a cell that holds {separator!r} or a line break, or remove the row."
                 )
             row = {name: _cell(name, cell) if name in used else cell for name, cell in zip(header, cells, strict=False)}
             row.pop("", None)
