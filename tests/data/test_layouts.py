@@ -104,6 +104,12 @@ def test_tools_and_tool_calls_in_a_late_row_are_kept(load):
     assert dataset[1001] == {**late, "tools": json.dumps(TOOLS)}
 
 
+def test_a_number_in_a_tool_call_is_never_changed_silently(load, recwarn):
+    call = {**assistant(""), "tool_calls": [{"function": {"name": "f", "arguments": {"x": 0.3}}}]}
+    changed = load({**PAIR, "chosen": [call]})[0]["chosen"] != [call]
+    assert changed == any("rounding error" in str(warning.message) for warning in recwarn)
+
+
 def test_openai_tools_are_kept(load):
     row = {
         "input": {"messages": TURNS, "tools": TOOLS, "parallel_tool_calls": True},

@@ -1,6 +1,7 @@
 """A user's file as a data set in TRL's format."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -23,6 +24,10 @@ _PLAIN_MESSAGES = List({"role": Value("string"), "content": Value("string")})
 # Tool calls and content parts differ from message to message; one Arrow type for all would fill them with nulls.
 _JSON = Json()
 _RICH_MESSAGES = List(_JSON)
+_ROUNDED = (
+    "A tool call or a template argument holds a decimal number that datasets reads back with a rounding error, as in "
+    "0.30000000000000004 for 0.3, and the model will see it so. Write such numbers as strings to keep their digits."
+)
 _OTHER_FEATURES = {
     "label": Value("bool"),
     "tools": Value("string"),
@@ -207,7 +212,9 @@ def _encode(row: dict[str, Any], features: Features) -> dict[str, Any]:
 def _stored_json(value: Any) -> str:
     text = to_json(value)
     try:
-        _JSON.decode_example(text)
+        stored = _JSON.decode_example(text)
     except ValueError as error:  # an integer past 64 bits, say; it would otherwise fail in the middle of tokenizing
         raise RowError(f"{show(value)} has a value that datasets cannot store ({error}). Put it in quotes.") from None
+    if stored != value:
+        warnings.warn(_ROUNDED, UserWarning, stacklevel=1)
     return text
