@@ -1,0 +1,8 @@
+"""Hidden states to per-token log-probs. This package knows tensors only."""
+
+from trl_fused.head.api import linear_logps
+from trl_fused.head.function import backend_for, score_hidden
+from trl_fused.head.reference import score_logits
+from trl_fused.head.types import Detail, LogitTransform, TokenScores
+
+__all__ = ["Detail", "LogitTransform", "TokenScores", "backend_for", "linear_logps", "score_hidden", "score_logits"]
