@@ -1,0 +1,190 @@
+"""Attention over a packed row.
+
+The layout reaches each layer as its attention mask, which every model hands down, and not as a keyword argument,
+which some drop. The mask also says what window the layer has, where the arguments may not.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from trl_fused.inputs import PackedRow
+from trl_fused.models.patching import replaced
+
+_NAME = "trl_fused_packed"
+# Arguments that models pass down to attention and that don't change its result.
+_INERT = frozenset(
+    "cache_position encoder_hidden_states is_causal labels logits_to_keep output_attentions output_hidden_states "
+    "output_router_logits position_embeddings position_ids return_dict use_cache".split()
+)
+
+
+class Unpackable(Exception):
+    """The model asks of attention something that the packed layout doesn't give."""
+
+
+@dataclass
+class Audit:
+    """What the start-up check learns of a model's attention."""
+
+    calls: int = 0
+    by_segment: bool = False  # some layer can't use flash attention
+
+
+@dataclass(frozen=True)
+class PackedMask:
+    row: PackedRow
+    window: int | None
+    implementation: str  # the model's own
+    audit: Audit | None
+
+
+_CURRENT: ContextVar[PackedMask] = ContextVar("packed_mask")
+
+
+@contextmanager
+def packed_attention(configs: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for config in configs:
+            stack.enter_context(replaced(config, "_attn_implementation_internal", _NAME))
+        yield
+
+
+@contextmanager
+def packed_masks(row: PackedRow, implementation: str, audit: Audit | None) -> Iterator[None]:
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _make_mask)
+    token = _CURRENT.set(PackedMask(row, None, implementation, audit))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PackedMask:
+    mask = _CURRENT.get()
+    if mask.audit is not None:
+        # The pattern is probed far beyond the start-up batch, where windows and chunks first show.
+        reach = local_size or 2**16
+        queries = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach + 1])[:, None]
+        keys, zero = torch.arange(2 * reach + 3)[None], torch.tensor(0)
+        expected = (keys <= queries) & (queries - keys < (local_size or keys.numel()))
+        if not torch.equal(mask_function(zero, zero, queries, keys).cpu().expand_as(expected), expected):
+            raise Unpackable("its attention pattern is neither causal nor a sliding window")
+    return PackedMask(mask.row, local_size, mask.implementation, mask.audit)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, T, D]
+    key: Tensor,  # [1, key heads, T, D]
+    value: Tensor,
+    attention_mask: PackedMask,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    mask = attention_mask
+    if not isinstance(mask, PackedMask):
+        raise Unpackable("it builds attention masks of its own")
+    if dropout:
+        raise Unpackable("it has attention dropout")
+    if mask.implementation == "sdpa":
+        softcap = None  # The model's own SDPA attention doesn't apply it.
+    dtype = query.dtype
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+    query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
+    flash = softcap is None and _fits_flash(query, value)
+    if mask.audit is not None:
+        if unknown := sorted(name for name, item in others.items() if item is not None and name not in _INERT):
+            raise Unpackable(f"its attention takes {', '.join(unknown)}")
+        if not len(query) == len(key) == mask.row.input_ids.shape[1]:
+            raise Unpackable("its attention adds or merges tokens")
+        if "flash" in mask.implementation and sliding_window != mask.window:
+            raise Unpackable("its masks and its flash attention disagree on the sliding window")
+        mask.audit.calls += 1
+        mask.audit.by_segment |= not flash
+    row = mask.row
+    key, value = (_GatherKeys.apply(part, row.key_tokens, row.own_keys, row.shared_keys) for part in (key, value))
+    if flash:
+        return _flash(query, key, value, row, mask.window, scaling)[None], None
+    return _by_segment(query, key, value, row, mask.window, scaling, softcap)[None], None
+
+
+class _GatherKeys(torch.autograd.Function):
+    """Gathers both ways, as flash attention leaves the gradient of keys outside every segment uninitialised."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, key_tokens: Tensor, own_keys: Tensor, shared_keys: Tensor) -> Tensor:
+        ctx.save_for_backward(own_keys, shared_keys)
+        return tokens.index_select(0, key_tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        own_keys, shared_keys = ctx.saved_tensors
+        shared = torch.where(shared_keys[:, None, None] >= 0, grad.index_select(0, shared_keys.clamp(min=0)), 0)
+        return grad.index_select(0, own_keys) + shared, None, None, None
+
+
+def _fits_flash(query: Tensor, value: Tensor) -> bool:
+    if not query.is_cuda or query.dtype not in (torch.bfloat16, torch.float16) or torch.version.hip is not None:
+        return False
+    size, capability = query.shape[-1], torch.cuda.get_device_capability(query.device)
+    largest = 256 if capability in ((8, 0), (9, 0)) else 192
+    return capability[0] >= 8 and size == value.shape[-1] and size % 8 == 0 and size <= largest
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, window: int | None, scale: float | None
+) -> Tensor:
+    """One call for all segments. Its causal mask is aligned bottom right, so a segment sees its shared prefix."""
+    return torch.ops.aten._flash_attention_forward(
+        *(query if query.stride(-1) == 1 else query.contiguous(), key, value),
+        *(row.query_starts, row.key_starts, row.longest, row.longest),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        **({} if window is None else {"window_size_left": window - 1, "window_size_right": 0}),
+    )[0]
+
+
+def _by_segment(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    row: PackedRow,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+) -> Tensor:
+    # One split and not many slices: each slice's backward pass would fill a whole row with zeros.
+    key_lengths = [*row.key_lengths, len(key) - sum(row.key_lengths)]
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    outputs = []
+    for segment in zip(query.split(row.query_lengths), key.split(key_lengths), value.split(key_lengths), strict=False):
+        q, k, v = (part.transpose(0, 1)[None] for part in segment)
+        queries, keys = q.shape[2], k.shape[2]
+        if queries == 0:
+            continue
+        visible = None
+        if queries < keys or (window or keys) < keys or softcap is not None:
+            visible = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+            visible = visible if window is None else visible.triu(keys - queries - window + 1)
+        if softcap is None:
+            out = nn.functional.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, scale=scale)
+        else:
+            assert visible is not None
+            logits = softcap * torch.tanh(q @ k.mT * ((scale or q.shape[-1] ** -0.5) / softcap))
+            out = torch.where(visible, logits, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        outputs.append(out.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)

@@ -1,0 +1,188 @@
+"""The one seam between fused and unfused: score these sequences with this model."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_fused.head import Detail, TokenScores
+from trl_fused.inputs import PackedLayout, PackedRow, ScoringInputs, Sequences
+from trl_fused.models.anatomy import Anatomy
+from trl_fused.models.compiler import LayerCompiler
+from trl_fused.models.graphs import DecoderGraphs
+from trl_fused.models.hazards import packing_hazard
+from trl_fused.models.head_tap import Projection, tapped_head
+from trl_fused.models.layers import run_packed
+from trl_fused.models.passes import FusedHead, predicting_rows, run_padded, score_output
+from trl_fused.models.plan import LABELS, Plan, switch_off
+from trl_fused.models.planner import Request, Run, is_launch_bound, make_plan
+from trl_fused.models.verify import Agree, Findings, verify
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Scored:
+    groups: list[TokenScores]  # [B, T] each, and 0 at the tokens that aren't scored
+    router_logits: tuple[Tensor, ...] | None = None  # these three only on request
+    router_weights: Tensor | None = None  # how often each of the router's tokens counts
+    aux_loss: Tensor | None = None  # the model's own
+
+
+class Scorer:
+    """Scores with one model, in one role.
+
+    Args:
+        model: Wrapped or not. Calls take it again, as the training loop wraps it later.
+        trains: Whether the model will run in training mode, whatever its mode is now.
+        autocast: Encloses every pass.
+        role: Encloses the model's forward pass; a PEFT reference switches adapters here.
+        agree: Makes all processes take the same plan.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        request: Request,
+        run: Run,
+        *,
+        trains: bool = False,
+        autocast: Context = nullcontext,
+        role: Context = nullcontext,
+        agree: Agree = lambda objection: objection,
+    ) -> None:
+        self.anatomy, self.request, self.run = Anatomy(model), request, run
+        self._trains, self._autocast, self._role, self._agree = trains, autocast, role, agree
+        self._compiler: LayerCompiler | None = None
+        self.graphs: DecoderGraphs | None = None
+        self._in_micro_step = False
+        self.findings = self._known_beforehand()
+        plan = make_plan(request, run, self.anatomy, self.findings)
+        self.plan: Plan = replace(plan, verified=not plan.fused_head)
+
+    def verify(self, model: nn.Module) -> None:
+        """Settles the plan."""
+        if self.plan.verified:
+            return
+        self.anatomy = Anatomy(model)
+        with self._autocast(), self._role():
+            findings = verify(
+                model,
+                self.anatomy,
+                self.run.device,
+                sharded=self.run.sharded,
+                packing_objection=self.plan.reasons.get("packing"),
+                training=self._trains or self.anatomy.model.training,
+                agree=self._agree,
+            )
+        # An enclosing autocast has cached casts without gradients.
+        torch.clear_autocast_cache()
+        self.adopt(findings)
+        if not self.plan.fused_head:
+            name = type(self.anatomy.model).__name__
+            warnings.warn(f"{name} runs unfused, with full logits: {findings.head_objection}.", stacklevel=2)
+
+    def adopt(self, findings: Findings) -> None:
+        """Settles the plan from the findings on an identical model."""
+        self.findings, self.plan = findings, make_plan(self.request, self.run, self.anatomy, findings)
+
+    @contextmanager
+    def micro_step(self) -> Iterator[None]:
+        """Encloses one forward and backward pass of training. Only here are layers compiled and graphs replayed."""
+        if self.plan.compile and self._compiler is None:
+            self._compiler = LayerCompiler(lambda reason: self._fall_back("compile", reason))
+        if self.plan.cuda_graphs and self.graphs is None:
+            self.graphs = DecoderGraphs(self.anatomy.model, lambda reason: self._fall_back("cuda_graphs", reason))
+        self._in_micro_step = True
+        try:
+            with nullcontext() if self.graphs is None else self.graphs.micro_step():
+                yield
+        finally:
+            self._in_micro_step = False
+
+    def score(
+        self, model: nn.Module, inputs: ScoringInputs, detail: Detail = Detail.LOGPS, router_logits: bool = False
+    ) -> Scored:
+        """`detail` and `router_logits` concern the first group."""
+        self.verify(model)
+        layout = inputs.packed().layout if self.plan.packing else None
+        with self._autocast():
+            if layout is not None:
+                scores, output = self._score_packed(model, inputs.groups, layout, detail, router_logits)
+            else:
+                with self._role():
+                    with torch.no_grad():
+                        others = [self._score_padded(model, group, Detail.LOGPS)[0] for group in inputs.groups[1:]]
+                    # Autocast has cached casts without gradients.
+                    torch.clear_autocast_cache()
+                    first, output = self._score_padded(model, inputs.groups[0], detail, router_logits)
+                scores = [first, *others]
+        groups = [each.map(group.spread) for each, group in zip(scores, inputs.groups, strict=True)]
+        if not router_logits:
+            return Scored(groups)
+        weights = inputs.groups[0].attention_mask if layout is None else layout.row.counts
+        return Scored(groups, getattr(output, "router_logits", None), weights, getattr(output, "aux_loss", None))
+
+    def _score_padded(
+        self, model: nn.Module, sequences: Sequences, detail: Detail, router_logits: bool = False
+    ) -> tuple[TokenScores, Any]:
+        if not self.plan.fused_head:
+            output = run_padded(model, sequences, router_logits)
+            return score_output(output, sequences, detail), output
+        head = self._head()
+        scores, output = head.during(
+            lambda: run_padded(model, sequences, router_logits),
+            lambda projection, hidden: [head.score(projection, predicting_rows(hidden, sequences), sequences, detail)],
+        )
+        return scores[0], output
+
+    def _score_packed(
+        self, model: nn.Module, groups: list[Sequences], layout: PackedLayout, detail: Detail, router_logits: bool
+    ) -> tuple[list[TokenScores], Any]:
+        head = self._head()
+
+        def forward(row: PackedRow = layout.row) -> Any:
+            compiler = self._compiler if self._in_micro_step else None
+            return run_packed(model, self.anatomy, row, compiler=compiler, router_logits=router_logits)
+
+        def score(projection: Projection, hidden: Tensor) -> list[TokenScores]:
+            return head.score_sources(projection, hidden.flatten(0, -2), groups, layout.sources, detail)
+
+        def decoder(row: PackedRow) -> Tensor:
+            states: list[Tensor] = []
+
+            def keep(projection: Projection, hidden: Tensor) -> Tensor:
+                self._projection = projection
+                states.append(hidden)
+                return hidden.new_zeros(*hidden.shape[:-1], 1)
+
+            with self._role(), tapped_head(self.anatomy, keep):
+                forward(row)
+            return states.pop().squeeze(0)
+
+        wanted = self.graphs is not None and self._in_micro_step and not router_logits
+        if wanted and (self.request.cuda_graphs or is_launch_bound(self.anatomy, layout.row.input_ids.shape[1])):
+            assert self.graphs is not None
+            hidden = self.graphs.run(decoder, layout.row)
+            return score(self._projection, hidden), None
+        with self._role():
+            return head.during(forward, score)
+
+    def _head(self) -> FusedHead:
+        assert self.findings.recipe is not None
+        return FusedHead(self.anatomy, self.findings.recipe, self.request.workspace_mib)
+
+    def _known_beforehand(self) -> Findings:
+        if not self.request.fused:
+            return Findings(head_objection="use_fused_loss=False")
+        return Findings(packing_objection=packing_hazard(self.anatomy, self.run.max_width))
+
+    def _fall_back(self, feature: str, reason: str) -> None:
+        warnings.warn(f"Training goes on without {LABELS[feature]}: {reason}", stacklevel=2)
+        self.plan = switch_off(self.plan, feature, reason)
+        if feature == "cuda_graphs":
+            self.graphs = None
