@@ -5,10 +5,40 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_fused.data import load_preferences as load_preferences
+    from trl_fused.head import linear_logps as linear_logps
+    from trl_fused.losses import FusedLinearCPOLoss as FusedLinearCPOLoss
+    from trl_fused.losses import FusedLinearDPOLoss as FusedLinearDPOLoss
+    from trl_fused.losses import FusedLinearKTOLoss as FusedLinearKTOLoss
+    from trl_fused.losses import FusedLinearORPOLoss as FusedLinearORPOLoss
+    from trl_fused.losses import FusedLinearSimPOLoss as FusedLinearSimPOLoss
+    from trl_fused.models import concatenated_forward as concatenated_forward
+    from trl_fused.trainers.cpo import CPOConfig as CPOConfig
+    from trl_fused.trainers.cpo import CPOTrainer as CPOTrainer
+    from trl_fused.trainers.dpo import DPOConfig as DPOConfig
+    from trl_fused.trainers.dpo import DPOTrainer as DPOTrainer
+    from trl_fused.trainers.kto import KTOConfig as KTOConfig
+    from trl_fused.trainers.kto import KTOTrainer as KTOTrainer
+    from trl_fused.trainers.orpo import ORPOConfig as ORPOConfig
+    from trl_fused.trainers.orpo import ORPOTrainer as ORPOTrainer
 
 # Names load on first use, so that the command answers at once and the loss modules never import TRL.
 _HOMES = {
     "load_preferences": "data",
+    "linear_logps": "head",
+    "FusedLinearCPOLoss": "losses",
+    "FusedLinearDPOLoss": "losses",
+    "FusedLinearKTOLoss": "losses",
+    "FusedLinearORPOLoss": "losses",
+    "FusedLinearSimPOLoss": "losses",
+    "concatenated_forward": "models",
+    "CPOConfig": "trainers.cpo",
+    "CPOTrainer": "trainers.cpo",
+    "DPOConfig": "trainers.dpo",
+    "DPOTrainer": "trainers.dpo",
+    "KTOConfig": "trainers.kto",
+    "KTOTrainer": "trainers.kto",
+    "ORPOConfig": "trainers.orpo",
+    "ORPOTrainer": "trainers.orpo",
 }
 
 __all__ = list(_HOMES)

@@ -1,0 +1,126 @@
+"""Tiny models, a tokenizer and rows, and a way to train on them and see everything that a run logs and learns."""
+
+import copy
+import random
+from importlib import import_module
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import trl_fused
+
+WORDS = [f"w{index}" for index in range(120)]
+VOCAB = 123
+STOCK_HOMES = {"DPO": "trl", "KTO": "trl", "CPO": "trl.experimental.cpo", "ORPO": "trl.experimental.orpo"}
+TIMINGS = ("runtime", "per_second", "preparation_time", "total_flos")
+
+
+def tokenizer():
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<eos>", "<unk>", *WORDS])}
+    core = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", model_input_names=["input_ids", "attention_mask"]
+    )
+
+
+def model(kind="llama", seed=0, **settings):
+    sizes = dict(vocab_size=VOCAB, hidden_size=32, intermediate_size=48, num_hidden_layers=2, head_dim=8)
+    sizes |= dict(num_attention_heads=4, num_key_value_heads=2, initializer_range=0.1)
+    sizes |= dict(pad_token_id=0, eos_token_id=1, bos_token_id=None)
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | settings))
+
+
+def nudged(original, seed=1, size=0.01):
+    """A model near the original. With equal models the DPO loss is ln 2 whatever the code does."""
+    twin, generator = copy.deepcopy(original), torch.Generator().manual_seed(seed)
+    for parameter in twin.parameters():
+        parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter)
+    return twin
+
+
+def text(rng, shortest, longest):
+    return "".join(f" {word}" for word in rng.choices(WORDS, k=rng.randint(shortest, longest)))
+
+
+def pairs(count=12, seed=0, longest=9):
+    rng = random.Random(seed)
+    sides = ("prompt", "chosen", "rejected")
+    return Dataset.from_list([{side: text(rng, 2, longest) for side in sides} for _ in range(count)])
+
+
+def unpaired(count=12, seed=0, longest=9):
+    rng = random.Random(seed)
+    rows = [{"prompt": text(rng, 2, longest), "completion": text(rng, 2, longest)} for _ in range(count)]
+    return Dataset.from_list([row | {"label": index % 3 != 0} for index, row in enumerate(rows)])
+
+
+def rows_for(method, *args, **kwargs):
+    return (unpaired if method == "KTO" else pairs)(*args, **kwargs)
+
+
+class Gradients(transformers.TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        grads = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+        whole = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in grads.items()}
+        self.steps.append({name: grad.detach().to("cpu", copy=True) for name, grad in whole.items()})
+
+
+def trainer(method, path, folder, policy=None, rows=None, arguments=None, **settings):
+    """`path` is "stock", "unfused", "padded" (the fused head alone) or "fused"."""
+    home = import_module(STOCK_HOMES[method]) if path == "stock" else trl_fused
+    defaults = dict(output_dir=str(folder / path), use_cpu=True, bf16=False, report_to=[], save_strategy="no")
+    defaults |= dict(per_device_train_batch_size=4, max_steps=3, logging_steps=1, disable_tqdm=True)
+    # Adam would blow rounding in gradients that are zero up to whole steps.
+    defaults |= dict(optim="sgd", learning_rate=0.05, dataloader_pin_memory=False)
+    if path in ("padded", "fused"):
+        defaults |= dict(use_fused_loss=True, fused_packing="auto" if path == "fused" else False)
+    policy = model() if policy is None else policy
+    arguments = dict(processing_class=tokenizer(), callbacks=[Gradients()]) | (arguments or {})
+    if method in ("DPO", "KTO") and "peft_config" not in arguments and "ref_model" not in arguments:
+        arguments["ref_model"] = nudged(policy).eval()
+    built = getattr(home, f"{method}Trainer")(
+        policy,
+        args=getattr(home, f"{method}Config")(**defaults | settings),
+        train_dataset=rows_for(method) if rows is None else rows,
+        **arguments,
+    )
+    built.remove_callback(transformers.PrinterCallback)
+    return built
+
+
+def outcome(built, **options):
+    """Trains, and returns the logs and each step's gradients."""
+    built.train(**options)
+    logs = [
+        {key: value for key, value in entry.items() if not key.endswith(TIMINGS)} for entry in built.state.log_history
+    ]
+    return logs, next(each for each in built.callback_handler.callbacks if isinstance(each, Gradients)).steps
+
+
+def run(*args, **kwargs):
+    return outcome(trainer(*args, **kwargs))
+
+
+def assert_same_run(actual, expected, skip=()):
+    """To 1e-4. Metrics whose name holds a word in `skip` are left out."""
+    (logs, grads), (expected_logs, expected_grads) = actual, expected
+    assert len(logs) == len(expected_logs) and len(grads) == len(expected_grads) > 0
+    for entry, expected_entry in zip(logs, expected_logs, strict=True):
+        kept, expected_kept = (
+            {key: value for key, value in each.items() if not any(word in key for word in skip)}
+            for each in (entry, expected_entry)
+        )
+        assert kept == pytest.approx(expected_kept, rel=1e-4, abs=1e-4)
+    for step, expected_step in zip(grads, expected_grads, strict=True):
+        assert step.keys() == expected_step.keys()
+        largest = max(grad.abs().max().item() for grad in expected_step.values())
+        assert largest > 0
+        torch.testing.assert_close(step, expected_step, rtol=0, atol=1e-4 * min(1, largest))

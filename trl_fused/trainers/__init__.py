@@ -1,0 +1,1 @@
+"""TRL's trainers and configs with our loss path. Import them from `trl_fused`."""
