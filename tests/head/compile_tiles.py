@@ -41,7 +41,9 @@ def shared_memory(architecture):
         for job, parts in [("totals", 5), ("exponentials", 0), ("repair", 0)]:
             tiles = choose_tiles(capability, int(dtype[2:]) // 8, size, size % 8 == 0, job)
             if (name := f"{dtype} {tiles} {job}") not in used:
-                used[name] = build_projection(architecture, dtype, size, tiles, parts, True, job == "repair", extras=True)
+                used[name] = build_projection(
+                    architecture, dtype, size, tiles, parts, True, job == "repair", extras=True
+                )
     types = dict(parts="*fp32", totals="*fp64", shift="*fp32", raised="*i32", product="*fp32", n="i32", tiles="i32")
     used["fold"] = build(kernels.fold, architecture, types, dict(H=896, PARTS=5, RESCALE=True, ROWS=16, TILES=64))
     types = dict(hidden="*bf16", weight="*fp32", bias="*fp32", targets="*i64", out="*fp32", scale="fp32", cap="fp32")

@@ -59,7 +59,11 @@ def test_dpo_options(settings, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [dict(loss_type="apo_zero_unpaired"), dict(desirable_weight=0.6, undesirable_weight=1.7, beta=0.5), dict(max_length=10)],
+    [
+        dict(loss_type="apo_zero_unpaired"),
+        dict(desirable_weight=0.6, undesirable_weight=1.7, beta=0.5),
+        dict(max_length=10),
+    ],
     ids=str,
 )
 def test_kto_options(settings, tmp_path):
@@ -111,7 +115,9 @@ def test_options_of_both(method, settings, tmp_path):
 def test_accumulation_over_equal_batches(method, tmp_path):
     # TRL averages these over batches, and we over tokens or over the rows of a class.
     skip = ("entropy", "logits/", "mean_token_accuracy") + (("rewards/", "logps/") if method == "KTO" else ())
-    assert_parity(method, tmp_path, make=lambda: dict(rows=tiny.rows_for(method, 24)), skip=skip, gradient_accumulation_steps=2)
+    assert_parity(
+        method, tmp_path, make=lambda: dict(rows=tiny.rows_for(method, 24)), skip=skip, gradient_accumulation_steps=2
+    )
 
 
 @pytest.mark.parametrize("method", tiny.STOCK_HOMES)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trl_fused.inputs import PackedRow
+from trl_fused.models.flash import fits_flash, flash_attention
 from trl_fused.models.patching import replaced
 
 _NAME = "trl_fused_packed"
@@ -103,7 +104,7 @@ def _attend(
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
     query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
-    flash = softcap is None and _fits_flash(query, value)
+    flash = softcap is None and fits_flash(query, value)
     if mask.audit is not None:
         if unknown := sorted(name for name, item in others.items() if item is not None and name not in _INERT):
             raise Unpackable(f"its attention takes {', '.join(unknown)}")
@@ -116,7 +117,8 @@ def _attend(
     row = mask.row
     key, value = (_GatherKeys.apply(part, row.key_tokens, row.own_keys, row.shared_keys) for part in (key, value))
     if flash:
-        return _flash(query, key, value, row, mask.window, scaling)[None], None
+        segments = (row.query_starts, row.key_starts, row.longest)
+        return flash_attention(query, key, value, *segments, mask.window, scaling)[0][None], None
     return _by_segment(query, key, value, row, mask.window, scaling, softcap)[None], None
 
 
@@ -133,29 +135,6 @@ class _GatherKeys(torch.autograd.Function):
         own_keys, shared_keys = ctx.saved_tensors
         shared = torch.where(shared_keys[:, None, None] >= 0, grad.index_select(0, shared_keys.clamp(min=0)), 0)
         return grad.index_select(0, own_keys) + shared, None, None, None
-
-
-def _fits_flash(query: Tensor, value: Tensor) -> bool:
-    if not query.is_cuda or query.dtype not in (torch.bfloat16, torch.float16) or torch.version.hip is not None:
-        return False
-    size, capability = query.shape[-1], torch.cuda.get_device_capability(query.device)
-    largest = 256 if capability in ((8, 0), (9, 0)) else 192
-    return capability[0] >= 8 and size == value.shape[-1] and size % 8 == 0 and size <= largest
-
-
-def _flash(
-    query: Tensor, key: Tensor, value: Tensor, row: PackedRow, window: int | None, scale: float | None
-) -> Tensor:
-    """One call for all segments. Its causal mask is aligned bottom right, so a segment sees its shared prefix."""
-    return torch.ops.aten._flash_attention_forward(
-        *(query if query.stride(-1) == 1 else query.contiguous(), key, value),
-        *(row.query_starts, row.key_starts, row.longest, row.longest),
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale,
-        **({} if window is None else {"window_size_left": window - 1, "window_size_right": 0}),
-    )[0]
 
 
 def _by_segment(

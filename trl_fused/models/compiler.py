@@ -14,6 +14,11 @@ from trl_fused.models.plan import describe
 
 # Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
 COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
+_DYNAMO_SETTINGS = {
+    "recompile_limit": 64,
+    "optimize_ddp": False,  # it would cut one layer's graph at DDP's bucket edges
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # attention sets a context variable, and resets it
+}
 _TOLERANCE = 0.05
 
 
@@ -66,7 +71,7 @@ class LayerCompiler:
             # Checkpointing makes embeddings require a gradient even here, which would compile the first layer apart.
             args = tuple(item.detach() if isinstance(item, Tensor) else item for item in args)
         _mark_token_dimensions(tree_leaves((args, kwargs)))
-        with torch._dynamo.config.patch(recompile_limit=64, optimize_ddp=False):
+        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
             return self._compiled(forward, recompute, args, kwargs)
 
     def _try(
