@@ -90,5 +90,5 @@ def emulate_gpu(monkeypatch):
     monkeypatch.setattr(graphs, "sync_mode", lambda mode: nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    for name in ("Stream", "graph_pool_handle"):
-        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(graphs, "_capture_stream", lambda device: None)

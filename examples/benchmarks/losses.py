@@ -56,6 +56,5 @@ if __name__ == "__main__":
     for name in options.losses:
         torch.compiler.reset()
         theirs, own = measure({loss.__name__: partial(step, loss, name, inputs) for loss in (liger, ours)}).values()
-        print(
-            f"| {name} | {theirs[0]:.1f} | {theirs[1]:,.0f} | {own[0]:.1f} | {own[1]:,.0f} | {theirs[0] / own[0]:.2f}x |"
-        )
+        cells = " | ".join(f"{ms:.1f} | {mib:,.0f}" for ms, mib in (theirs, own))
+        print(f"| {name} | {cells} | {theirs[0] / own[0]:.2f}x |")

@@ -22,28 +22,26 @@ def build(kernel, architecture, types, constants, **options):
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
 
 
-def build_projection(architecture, dtype, size, tiles, parts, store, repair=False, extras=False):
+def build_projection(architecture, dtype, size, tiles, parts, repair):
+    """With a bias, a cap and a store, which need the most memory."""
+
     def tiled(*block):
         return f"tensordesc<{dtype}[{block[0]}, {block[1]}]>" if tiles.tma else f"*{dtype}"
 
     types = dict(hidden=tiled(tiles.rows, tiles.depth), weight=tiled(tiles.columns, tiles.depth), bias=f"*{dtype}")
     types |= dict(exps=tiled(tiles.rows, tiles.columns), targets="*i64", shift="*fp32", parts="*fp32", raised="*i32")
     types |= dict(n="i32", width="i32", start="i32", exps_stride="i32", scale="fp32", cap="fp32")
-    constants = dict(H=size, BM=tiles.rows, BN=tiles.columns, BK=tiles.depth, GROUP=tiles.group, TMA=tiles.tma)
-    constants |= dict(DOT="ieee", BIASED=extras, CAPPED=extras, PARTS=parts, STORE=store, REPAIR=repair)
-    constants |= dict(PERSIST=tiles.persist > 0)
+    constants = dict(H=size, BM=tiles.rows, BN=tiles.columns, BK=tiles.depth, TMA=tiles.tma)
+    constants |= dict(DOT="ieee", BIASED=True, CAPPED=True, PARTS=parts, STORE=True, REPAIR=repair)
     return build(kernels.project, architecture, types, constants, num_warps=tiles.warps, num_stages=tiles.stages)
 
 
 def shared_memory(architecture):
     used, capability = {}, divmod(architecture, 10)
-    for dtype, size in [("bf16", 896), ("bf16", 4096), ("bf16", 31), ("fp32", 896)]:
+    for dtype, size in [("bf16", 896), ("fp32", 896)] + [("bf16", 36)] * (architecture == 90):
+        tiles = choose_tiles(capability, int(dtype[2:]) // 8, size % 8 == 0)
         for job, parts in [("totals", 5), ("exponentials", 0), ("repair", 0)]:
-            tiles = choose_tiles(capability, int(dtype[2:]) // 8, size, size % 8 == 0, job)
-            if (name := f"{dtype} {tiles} {job}") not in used:
-                used[name] = build_projection(
-                    architecture, dtype, size, tiles, parts, True, job == "repair", extras=True
-                )
+            used[f"{dtype} {size} {job}"] = build_projection(architecture, dtype, size, tiles, parts, job == "repair")
     types = dict(parts="*fp32", totals="*fp64", shift="*fp32", raised="*i32", product="*fp32", n="i32", tiles="i32")
     used["fold"] = build(kernels.fold, architecture, types, dict(H=896, PARTS=5, RESCALE=True, ROWS=16, TILES=64))
     types = dict(hidden="*bf16", weight="*fp32", bias="*fp32", targets="*i64", out="*fp32", scale="fp32", cap="fp32")

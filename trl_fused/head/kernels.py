@@ -8,6 +8,7 @@ from trl_fused.head import backend
 LOG2E = tl.constexpr(backend.LOG2E)
 MASKED = tl.constexpr(backend.MASKED)
 HEADROOM = tl.constexpr(backend.HEADROOM)
+GROUP = tl.constexpr(16)
 
 
 @triton.jit
@@ -74,7 +75,7 @@ def _tile(
         slope = 1.0 - ratio * ratio
 
     if PARTS > 0:
-        own = parts + column_tile.to(tl.int64) * PARTS * n + rows  # parts is [column tiles, PARTS, n]
+        own = parts + tl.cast(column_tile, tl.int64) * PARTS * n + rows  # parts is [column tiles, PARTS, n]
     if PARTS > 2:
         # TMA reads zeros past the edge.
         tl.store(own + 3 * n, tl.sum(u if TMA else tl.where(columns[None, :] < width, u, 0.0), 1), live)
@@ -129,7 +130,6 @@ def project(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    GROUP: tl.constexpr,
     TMA: tl.constexpr,
     DOT: tl.constexpr,
     BIASED: tl.constexpr,
@@ -137,7 +137,6 @@ def project(
     PARTS: tl.constexpr,
     STORE: tl.constexpr,
     REPAIR: tl.constexpr,
-    PERSIST: tl.constexpr,
 ) -> None:
     """Multiplies tiles of hidden @ weight.T, and writes PARTS totals per row and tile, the exponentials, or both.
 
@@ -151,18 +150,13 @@ def project(
             for column_tile in range(tl.program_id(1), column_tiles, tl.num_programs(1)):
                 _tile(hidden, weight, exps, bias, targets, shift, parts, tl.program_id(0), column_tile, n, width, start,
                       exps_stride, scale, cap, H, BM, BN, BK, TMA, DOT, BIASED, CAPPED, PARTS, STORE)  # fmt: skip
-    elif PERSIST:
-        for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
-            first = tile // (GROUP * column_tiles) * GROUP
-            size, place = tl.minimum(row_tiles - first, GROUP), tile % (GROUP * column_tiles)
-            _tile(hidden, weight, exps, bias, targets, shift, parts, first + place % size, place // size, n, width, start,
-                  exps_stride, scale, cap, H, BM, BN, BK, TMA, DOT, BIASED, CAPPED, PARTS, STORE)  # fmt: skip
     else:
-        # Programs that run together cover GROUP row tiles, whose hidden states then stay in L2.
-        first = tl.program_id(0) // (GROUP * column_tiles) * GROUP
-        size, place = tl.minimum(row_tiles - first, GROUP), tl.program_id(0) % (GROUP * column_tiles)
-        _tile(hidden, weight, exps, bias, targets, shift, parts, first + place % size, place // size, n, width, start,
-              exps_stride, scale, cap, H, BM, BN, BK, TMA, DOT, BIASED, CAPPED, PARTS, STORE)  # fmt: skip
+        for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=TMA):
+            # Programs that run together cover GROUP row tiles, whose hidden states then stay in L2.
+            first = tile // (column_tiles * GROUP) * GROUP
+            size, place = tl.minimum(row_tiles - first, GROUP), tile % (column_tiles * GROUP)
+            _tile(hidden, weight, exps, bias, targets, shift, parts, first + place % size, place // size, n, width,
+                  start, exps_stride, scale, cap, H, BM, BN, BK, TMA, DOT, BIASED, CAPPED, PARTS, STORE)  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["n", "tiles"])

@@ -18,10 +18,10 @@ def score_logits(logits: Tensor, targets: Tensor, detail: Detail = Detail.LOGPS)
     with torch.no_grad():
         # A few rows at a time, so that logging doesn't add copies of the logits to the peak.
         chunks = zip(*(part.split(_METRIC_ROWS) for part in (logits, log_probs, targets, logps)), strict=True)
-        return TokenScores.cat([_describe(*chunk, detail) for chunk in chunks])._replace(logps=logps)
+        return TokenScores.cat([_describe(detail, *chunk) for chunk in chunks])._replace(logps=logps)
 
 
-def _describe(logits: Tensor, log_probs: Tensor, targets: Tensor, logps: Tensor, detail: Detail) -> TokenScores:
+def _describe(detail: Detail, logits: Tensor, log_probs: Tensor, targets: Tensor, logps: Tensor) -> TokenScores:
     return TokenScores(
         logps,
         entropy=torch.special.entr(log_probs.exp()).sum(-1),

@@ -11,11 +11,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from trl_fused.head import kernels
 from trl_fused.head.backend import Backend, RowState, Slab
-from trl_fused.head.tiles import Job, choose_tiles
+from trl_fused.head.tiles import choose_tiles
 from trl_fused.head.types import Detail
 
 _PARTS = {Detail.LOGPS: 2, Detail.METRICS: 4, Detail.COLLISION: 5}
 _TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_OPTIONS = {"enable_fp_fusion": True}  # Triton's default differs between releases
 _ROW_BLOCK = 1024
 _FOLD_ROWS = 16
 _REPAIR_PROGRAMS = 4  # per row tile
@@ -34,6 +35,7 @@ class TritonBackend(Backend):
                 H=size,
                 BLOCK=_ROW_BLOCK,
                 **self._transform_arguments(bias),
+                **_OPTIONS,
             )
         return out
 
@@ -49,6 +51,7 @@ class TritonBackend(Backend):
                 RESCALE=state.product is not None,
                 ROWS=_FOLD_ROWS,
                 TILES=64,
+                **_OPTIONS,
             )
         if exps is not None:
             self._project(slab, state.shift, exps, raised=raised)
@@ -65,6 +68,7 @@ class TritonBackend(Backend):
                 H=size,
                 BLOCK=_ROW_BLOCK,
                 PRECISION=_TRITON_TYPES[self.precision],
+                **_OPTIONS,
             )
         return out
 
@@ -76,17 +80,17 @@ class TritonBackend(Backend):
         # Triton's interpreter runs Hopper's choices on the CPU.
         capability = torch.cuda.get_device_capability(self.hidden.device) if self.hidden.is_cuda else (9, 0)
         aligned = size % 8 == 0 and self.hidden.data_ptr() % 16 == 0 and slab.weight.data_ptr() % 16 == 0
-        job: Job = "totals" if part_count else "exponentials" if raised is None else "repair"
-        tiles = choose_tiles(capability, self.dtype.itemsize, size, aligned, job)
+        tiles = choose_tiles(capability, self.dtype.itemsize, aligned)
         row_tiles, column_tiles = triton.cdiv(n, tiles.rows), triton.cdiv(width, tiles.columns)
         parts = self.hidden.new_empty(column_tiles, part_count, n, dtype=torch.float32)
 
         def tiled(tensor: Tensor | None, *block: int) -> Any:
             return TensorDescriptor.from_tensor(tensor, list(block)) if tiles.tma and tensor is not None else tensor
 
-        grid = (row_tiles * column_tiles,) if raised is None else (row_tiles, _REPAIR_PROGRAMS)
-        if tiles.persist and raised is None:
-            grid = (min(grid[0], 132 * tiles.persist),)
+        programs = row_tiles * column_tiles
+        if tiles.tma:
+            programs = min(programs, self._processors())
+        grid = (programs,) if raised is None else (row_tiles, _REPAIR_PROGRAMS)
         with self._device():
             kernels.project[grid](
                 tiled(self.hidden, tiles.rows, tiles.depth),
@@ -98,22 +102,25 @@ class TritonBackend(Backend):
                 BM=tiles.rows,
                 BN=tiles.columns,
                 BK=tiles.depth,
-                GROUP=tiles.group,
                 TMA=tiles.tma,
                 DOT="tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
                 PARTS=part_count,
                 STORE=exps is not None,
                 REPAIR=raised is not None,
-                PERSIST=tiles.persist > 0,
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
                 **self._transform_arguments(slab.bias),
+                **_OPTIONS,
             )
         return parts
 
     def _transform_arguments(self, bias: Tensor | None) -> dict[str, Any]:
         scale, cap = self.transform.scale, self.transform.softcap
         return {"scale": float(scale), "cap": float(cap or 1), "BIASED": bias is not None, "CAPPED": cap is not None}
+
+    def _processors(self) -> int:
+        device = self.hidden.device
+        return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
     def _device(self) -> AbstractContextManager[Any]:
         # Triton launches on the current device, and a model split over several has its head on the last.

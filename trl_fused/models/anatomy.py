@@ -25,9 +25,9 @@ class Anatomy:
     @cached_property
     def projections(self) -> list[nn.Module]:
         """The plain linear layers of which the head calls one. Empty if the head is more than that."""
-        head = self.head
+        head: Any = self.head
         wrapped = isinstance(head, ModulesToSaveWrapper)
-        parts = [head.original_module, *head.modules_to_save.values()] if head is not None and wrapped else [head]
+        parts = [head.original_module, *head.modules_to_save.values()] if wrapped else [head]
         return parts if all(map(_is_plain_linear, parts)) else []
 
     @cached_property

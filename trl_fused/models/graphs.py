@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,12 +40,11 @@ class DecoderGraphs:
     def __init__(self, model: nn.Module, on_failure: Callable[[str], None]) -> None:
         self._parameters = list(model.parameters())
         self._on_failure = on_failure
-        self._stream = torch.cuda.Stream()
         self._signature: list[tuple[int, bool]] = []
         self._grads: dict[Tensor, Tensor] | None = None
         self._rows: dict[_Bucket, PackedRow] = {}  # each graph's inputs
         self._graphs: dict[_Bucket, _Graph] = {}
-        self._buffers = torch.empty(2, 0, 0)  # the output and its gradient, shared by all graphs
+        self._buffers = torch.empty(2, 0, 0)  # the output and its gradient, if any, shared by all graphs
         self._differentiated = False
 
     def __len__(self) -> int:
@@ -103,7 +103,7 @@ class DecoderGraphs:
         if bucket[0] > self._buffers.shape[1] or not self._graphs:
             # A pool grows by a whole new set of blocks for each larger graph, so it is replaced instead.
             largest, self._graphs = max(self._rows), {}
-            self._buffers = self._buffers.new_empty(2, largest[0], self._buffers.shape[2])
+            self._buffers = self._buffers.new_empty(1 + torch.is_grad_enabled(), largest[0], self._buffers.shape[2])
             torch.cuda.empty_cache()
             self._pool = torch.cuda.graph_pool_handle()
             self._graphs[largest] = self._capture(decoder, self._rows[largest])
@@ -111,7 +111,8 @@ class DecoderGraphs:
             self._graphs[bucket] = self._capture(decoder, self._rows[bucket])
 
     def _capture(self, decoder: Decoder, row: PackedRow) -> _Graph:
-        hidden, hidden_grad = self._buffers[:, : row.input_ids.shape[1]]
+        tokens = row.input_ids.shape[1]
+        hidden, hidden_grad = self._buffers[0, :tokens], self._buffers[-1, :tokens]
         grads = [parameter.grad for parameter in self._parameters]
         backward = None
         try:
@@ -137,7 +138,7 @@ class DecoderGraphs:
         # A cast cached outside the graph would be stale at replay, and one cached inside holds nothing yet.
         torch.clear_autocast_cache()
         # A host sync that reaches CUDA spoils the capture, whereas a Python error lets it end cleanly.
-        with torch.cuda.stream(self._stream), sync_mode("error"):
+        with torch.cuda.stream(_capture_stream(self._buffers.device)), sync_mode("error"):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 yield graph
@@ -148,6 +149,12 @@ class DecoderGraphs:
             finally:
                 torch.clear_autocast_cache()
             graph.capture_end()
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, as cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class _Replay(torch.autograd.Function):

@@ -11,8 +11,8 @@ from trl_fused.models.plan import LABELS, Plan, unfused
 from trl_fused.models.verify import Findings
 
 # Rough costs on a recent GPU; docs/architecture.md says where they come from.
-_COMPILE_SECONDS = 60
-_SECONDS_SAVED_PER_ACTIVATION = 2e-10
+_COMPILE_SECONDS = 25
+_SECONDS_SAVED_PER_ACTIVATION = 2.8e-10
 _MIN_STEPS_FOR_GRAPHS = 20
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_fused.head import Detail, TokenScores
+from trl_fused.head.workspace import MIB, default_workspace
 from trl_fused.inputs import PackedLayout, PackedRow, ScoringInputs, Sequences
 from trl_fused.models.anatomy import Anatomy
 from trl_fused.models.compiler import LayerCompiler
@@ -174,7 +175,11 @@ class Scorer:
 
     def _head(self) -> FusedHead:
         assert self.findings.recipe is not None
-        return FusedHead(self.anatomy, self.findings.recipe, self.request.workspace_mib)
+        workspace_mib = self.request.workspace_mib
+        if workspace_mib is None and self.plan.cuda_graphs:
+            # Graphs keep every gradient's buffer, in the memory that a trained head would otherwise find free.
+            workspace_mib = default_workspace(0) / MIB
+        return FusedHead(self.anatomy, self.findings.recipe, workspace_mib)
 
     def _known_beforehand(self) -> Findings:
         if not self.request.fused:

@@ -41,8 +41,8 @@ class FusedTrainer(Trainer):
     @property
     def plan(self) -> Plan:
         """What is switched on, and the reason for whatever is off."""
-        plan, reference = self._policy.plan, self._reference and self._reference.plan
-        differs = reference and reference.verified and plan.verified and set(reference.reasons) != set(plan.reasons)
+        plan, reference = self._policy.plan, (self._reference or self._policy).plan
+        differs = reference.verified and plan.verified and set(reference.reasons) != set(plan.reasons)
         return replace(plan, reference=reference) if differs else plan
 
     def concatenated_forward(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.trainer_utils import get_last_checkpoint
 
-from trl_fused.data import check_rows, check_tokens
+from trl_fused.data import check_tokens
 from trl_fused.inputs import Sequences, build_sequences
 from trl_fused.models import Scored, Scorer
 from trl_fused.models.passes import run_padded
@@ -25,7 +25,7 @@ from trl_fused.trainers import checkpoints
 from trl_fused.trainers.base import FusedTrainer
 from trl_fused.trainers.batches import BatchCollator
 from trl_fused.trainers.precompute import with_reference_logps
-from trl_fused.trainers.row_checks import checked_and_numbered, for_each, unnumbered
+from trl_fused.trainers.row_checks import checked, checked_and_numbered, for_each, unnumbered
 from trl_fused.trainers.set_up import first_objection
 from trl_fused.trainers.step import Step
 from trl_fused.trainers.trl_internals import get_config_model_id, prepare_deepspeed, use_adapter, without_trl_head
@@ -45,6 +45,7 @@ def read_sequences(batch: Mapping[str, Any], prefix: str = "") -> Sequences:
 class ReferenceTrainer(FusedTrainer):
     _trl_class: ClassVar[type]
     _config_class: ClassVar[type]
+    _precompute_engine: Any
 
     def __init__(
         self,
@@ -62,7 +63,8 @@ class ReferenceTrainer(FusedTrainer):
             args = self._config_class(f"{name.split('/')[-1]}-{self._name}")
         # TRL leaves rows with images to the collator, so they never reach _prepare_dataset.
         if train_dataset is not None and {"image", "images"} & set(next(iter(train_dataset), ())):
-            train_dataset, eval_dataset = check_rows(train_dataset, "train"), for_each(eval_dataset, "eval", check_rows)
+            check = partial(checked, paired=self._sides == 2)
+            train_dataset, eval_dataset = check(train_dataset, "train"), for_each(eval_dataset, "eval", check)
         self._own_reference = ref_model is None
         self._token_checks: list[Callable[..., None]] = []
         self._tokens_seen = 0  # by this process, since they were last added up
@@ -181,7 +183,7 @@ class ReferenceTrainer(FusedTrainer):
         return fingerprint(self._reference_model())
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        rows = checked_and_numbered(dataset, dataset_name)
+        rows = checked_and_numbered(dataset, dataset_name, paired=self._sides == 2)
         tokenized = super()._prepare_dataset(rows, processing_class, args, dataset_name)
         if isinstance(tokenized, Dataset):
             unpaired = self._sides == 1 and "chosen" in rows.column_names

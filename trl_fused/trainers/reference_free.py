@@ -53,7 +53,9 @@ class ReferenceFreeTrainer(FusedTrainer):
         for name, dataset in given.items():
             if dataset is not None and not isinstance(dataset, Dataset):
                 raise ValueError(f"The {name} dataset is a {type(dataset).__name__}; {self._name} needs a Dataset.")
-        rows = {name: checked_and_numbered(dataset, name) for name, dataset in given.items() if dataset is not None}
+        rows = {
+            name: checked_and_numbered(dataset, name, True) for name, dataset in given.items() if dataset is not None
+        }
         super().__init__(model, args, data_collator, rows.get("train"), rows.get("eval"), *more, **options)
         for name, dataset in rows.items():
             tokenized = getattr(self, f"{name}_dataset")
@@ -123,7 +125,8 @@ class ReferenceFreeTrainer(FusedTrainer):
 
     def concatenated_forward(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
         """As `DPOTrainer.concatenated_forward`. For an encoder-decoder model it is TRL's method, with TRL's result."""
-        return (super(FusedTrainer, self) if self.is_encoder_decoder else super()).concatenated_forward(model, batch)
+        parent: Any = super(FusedTrainer, self) if self.is_encoder_decoder else super()
+        return parent.concatenated_forward(model, batch)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return (Trainer if self.is_encoder_decoder else FusedTrainer)._get_dataloader(self, *args, **kwargs)

@@ -5,12 +5,19 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
+from trl.cli.accelerate_config import resolve_accelerate_config_argument
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import get_config_model_id, use_adapter
 
 from trl_fused.models.patching import replaced
 
-__all__ = ["get_config_model_id", "prepare_deepspeed", "use_adapter", "without_trl_head"]
+__all__ = [
+    "get_config_model_id",
+    "prepare_deepspeed",
+    "resolve_accelerate_config_argument",
+    "use_adapter",
+    "without_trl_head",
+]
 
 
 @contextmanager

@@ -1,0 +1,3 @@
+from trl_fused.cli.main import run
+
+run()

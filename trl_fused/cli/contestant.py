@@ -1,0 +1,56 @@
+"""One of `compare`'s runs: python -m trl_fused.cli.contestant VARIANT FOLDER METHOD [flags]."""
+
+import sys
+from pathlib import Path
+
+import torch
+from transformers import PrinterCallback, ProgressCallback
+
+from trl_fused.cli.flags import parse_job, say
+from trl_fused.cli.job import build_trainer
+from trl_fused.cli.main import reporting_mistakes
+from trl_fused.cli.record import Record
+from trl_fused.cli.recorder import Recorder
+from trl_fused.trainers.config import OVERRIDES
+
+_DEFAULT_STEPS = 20
+
+
+class _Bar(ProgressCallback):
+    def on_log(self, *args: object, **kwargs: object) -> None:
+        """The report shows the metrics."""
+
+
+def main(variant: str, folder: Path, method: str, flags: list[str]) -> int:
+    job = parse_job(method, flags, logging_steps=1)
+    args = job.training
+    if job.others:
+        raise ValueError(f"Unknown flag {job.others[0]}. compare takes those of `trl-fused {method}`, on one process.")
+    if args.resume_from_checkpoint:
+        raise ValueError("compare starts both runs afresh. Leave out --resume_from_checkpoint.")
+    if args.max_steps < 0 and args.num_train_epochs == type(args).num_train_epochs:
+        args.max_steps = _DEFAULT_STEPS
+        say(job, f"Running {_DEFAULT_STEPS} steps; --max_steps changes that.")
+    args.output_dir, args.use_fused_loss = str(folder), variant == "fused"
+    args.save_strategy, args.load_best_model_at_end, args.push_to_hub = "no", False, False
+    for name in () if args.use_fused_loss else OVERRIDES:
+        setattr(args, name, "auto")
+    recorder = Recorder()
+    try:
+        trainer = build_trainer(job, stock=variant == "stock")
+        trainer.remove_callback(PrinterCallback)
+        if trainer.pop_callback(ProgressCallback):
+            trainer.add_callback(_Bar())
+        trainer.add_callback(recorder)
+        trainer.train()
+        record = recorder.record(trainer)
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+            raise
+        record = Record(out_of_memory=True)
+    record.save(folder)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(reporting_mistakes(lambda: main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], sys.argv[4:])))

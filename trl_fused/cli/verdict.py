@@ -1,0 +1,62 @@
+"""Whether two runs' metrics agree."""
+
+import math
+from dataclasses import dataclass
+
+from trl_fused.cli.record import Record
+
+Curves = dict[str, dict[int, float]]  # metric -> step -> value
+
+_NOT_METRICS = ("runtime", "per_second", "preparation_time", "flos", "step", "epoch", "tokens_seen")
+# (share of the metric's largest size, absolute), for the first word that the metric's name holds. In half precision a
+# sequence's log-prob is noisy by some tenths of a nat, and rewards, losses and KL are differences of two of those.
+_TOLERANCES = {
+    "full": {"tokens": (0, 0), "learning_rate": (1e-6, 0), "token_accuracy": (0, 0.01), "": (1e-3, 1e-3)},
+    "half": {
+        "tokens": (0, 0),
+        "learning_rate": (1e-6, 0),
+        "grad_norm": (0.15, 0),
+        "kl": (0.05, 1.0),
+        "rewards": (0.05, 0.15),
+        "loss": (0.03, 0.06),
+        "": (0.01, 0.03),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    metric: str
+    largest: float  # infinite if a value is NaN, or is missing from one run
+    tolerance: float | None
+
+    @property
+    def agrees(self) -> bool:
+        return self.tolerance is None or self.largest <= self.tolerance
+
+
+def curves(record: Record) -> Curves:
+    found: Curves = {}
+    for entry in record.logs:
+        for name, value in entry.items():
+            if isinstance(value, int | float) and not name.endswith(_NOT_METRICS):
+                found.setdefault(name, {})[entry["step"]] = value
+    return found
+
+
+def differences(first: Curves, second: Curves, precision: str) -> list[Difference]:
+    """Of the metrics that both runs log."""
+    found = []
+    for name in (name for name in first if name in second):
+        gaps = [
+            abs(first[name].get(step, math.nan) - second[name].get(step, math.nan))
+            for step in {*first[name], *second[name]}
+        ]
+        share, absolute = next(bounds for word, bounds in _TOLERANCES[precision].items() if word in name)
+        size = max((abs(value) for value in first[name].values() if math.isfinite(value)), default=0)
+        # Accuracy counts the margins above 0, so any rounding can move it by a whole pair. The margins are judged.
+        tolerance = None if name.endswith("rewards/accuracies") else share * size + absolute
+        found.append(Difference(name, max(gaps) if all(map(math.isfinite, gaps)) else math.inf, tolerance))
+    if not found:
+        raise ValueError("The runs logged no metric in common, so there is nothing to compare.")
+    return found
