@@ -36,19 +36,33 @@ SMALL = {
     **named(48, "moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp expert_ffn_hidden_size"),
     **named(48, "shared_intermediate_size moe_shared_expert_intermediate_size dense_intermediate_size mlp_dim"),
     **named(4, "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads"),
-    **named(4, "attention_heads num_key_value_heads num_kv_heads num_decoder_attention_heads num_encoder_attention_heads"),
+    **named(
+        4, "attention_heads num_key_value_heads num_kv_heads num_decoder_attention_heads num_encoder_attention_heads"
+    ),
     **named(4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num index_n_heads"),
-    **named(4, "linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads swa_num_key_value_heads"),
+    **named(
+        4,
+        "linear_num_key_heads linear_num_value_heads linear_num_heads swa_num_attention_heads swa_num_key_value_heads",
+    ),
     **named(2, "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token"),
     **named(1, "n_group topk_group n_groups mamba_n_groups"),
     **named(16, "head_dim v_head_dim kv_lora_rank q_lora_rank o_lora_rank kv_channels global_head_dim index_head_dim"),
     **named(16, "linear_key_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input swa_head_dim"),
-    **named(16, "mamba_d_state state_size ssm_state_size mamba_d_head mamba_head_dim mamba_chunk_size chunk_size d_head"),
+    **named(
+        16, "mamba_d_state state_size ssm_state_size mamba_d_head mamba_head_dim mamba_chunk_size chunk_size d_head"
+    ),
     **named(8, "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads"),
     **named(128, "mamba_d_ssm"),
     **named(REACH, "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size"),
     **named(REACH, "floor_scale index_topk keep_window_size local_attention"),
     **named(0, "num_kv_shared_layers"),
+    **named(1, "indexer_kv_heads"),
+    **named(4, "indexer_n_heads indexer_compress_ratio"),
+    **named(16, "indexer_head_dim indexer_budget"),
+    **named(
+        64,
+        "adapter_input_size adapter_output_size hidden_size_global adapter_in_dim adapter_out_dim encoder_hash_byte_group_vocab",
+    ),
     "is_decoder": True,
 }
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_encoder_layers depth"
@@ -59,7 +73,15 @@ OVERRIDES = {
     "mamba2": dict(num_heads=8),
     "reformer": dict(axial_pos_embds=False, attn_layers=["local"] * 2, local_attn_chunk_length=REACH * 3),
     "xmod": dict(default_language="en_XX"),
-    "zamba": dict(attn_layer_period=2, attn_layer_offset=0, attention_hidden_size=128, attention_head_dim=32),
+    "zamba": dict(layers_block_type=["mamba", "hybrid"] * 2, attention_hidden_size=128, attention_head_dim=32),
+    "zaya": dict(num_experts_per_tok=1),
+    "mimo_v2_flash": dict(num_key_value_heads=2),
+    "kolibri1_1": dict(
+        kv_source_layers=[0, 1, 2, 3], index_layers=[], index_num_heads=1, layer_types=["sliding_attention"] * 4
+    ),
+    "cohere_compass_text": dict(
+        rope_parameters={"full_attention": dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 2, 4])}
+    ),
     "zamba2": dict(layers_block_type=["mamba", "hybrid"] * 2, n_mamba_heads=8),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
     "bamba": dict(attn_layer_indices=[1]),
@@ -68,7 +90,10 @@ OVERRIDES = {
     "granitemoehybrid": dict(layer_types=["mamba", "attention"] * 2),
     "dots1": dict(n_routed_experts=4, num_experts_per_tok=2, n_shared_experts=1),
     "deepseek_v2": dict(num_experts_per_tok=2),
-    "dbrx": dict(attn_config=dict(kv_n_heads=4, rope_theta=1e4, clip_qkv=8.0), ffn_config=dict(ffn_hidden_size=48, hidden_size=64)),
+    "dbrx": dict(
+        attn_config=dict(kv_n_heads=4, rope_theta=1e4, clip_qkv=8.0),
+        ffn_config=dict(ffn_hidden_size=48, hidden_size=64),
+    ),
     "xlstm": dict(hidden_size=128, embedding_dim=128, num_blocks=2, num_heads=2),
 }
 
@@ -84,7 +109,7 @@ def shrink(default, layers):
         elif name in DEPTHS.split():
             settings[name] = layers
         elif name in SMALL and not isinstance(value, list | tuple):
-            if value is not None or name in ("head_dim", "sliding_window", "num_key_value_heads"):
+            if value is not None or name in ("head_dim", "sliding_window", "num_key_value_heads") or "indexer" in name:
                 settings[name] = SMALL[name]
         elif ("drop" in name or "jitter" in name) and isinstance(value, float):
             settings[name] = 0.0
@@ -103,7 +128,9 @@ def build(kind, **settings):
     config_class = transformers.CONFIG_MAPPING[kind]
     config = config_class(**shrink(config_class(), 4) | OVERRIDES.get(kind, {}) | settings)
     with torch.device("meta"):
-        size = sum(parameter.numel() for parameter in transformers.AutoModelForCausalLM.from_config(config).parameters())
+        size = sum(
+            parameter.numel() for parameter in transformers.AutoModelForCausalLM.from_config(config).parameters()
+        )
     if size > 50e6:
         raise ValueError(f"still has {size:,} parameters")
     torch.manual_seed(0)
@@ -129,19 +156,28 @@ def make_batch():
 
 def own_logps(model, batch):
     """From the model's logits on a batch that is padded on the right, with none of the package's code."""
-    prompts = [ids[mask.bool()] for ids, mask in zip(batch["prompt_input_ids"], batch["prompt_attention_mask"], strict=True)]
-    answers = [ids[mask.bool()] for ids, mask in zip(batch["completion_input_ids"], batch["completion_attention_mask"], strict=True)]
+    prompts = [
+        ids[mask.bool()] for ids, mask in zip(batch["prompt_input_ids"], batch["prompt_attention_mask"], strict=True)
+    ]
+    answers = [
+        ids[mask.bool()]
+        for ids, mask in zip(batch["completion_input_ids"], batch["completion_attention_mask"], strict=True)
+    ]
     rows = [torch.cat(parts) for parts in zip(prompts, answers, strict=True)]
     ids, mask = (torch.nn.utils.rnn.pad_sequence(each, batch_first=True) for each in (rows, [row > 0 for row in rows]))
     log_probs = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits.double().log_softmax(-1)
     picks = zip(log_probs[:, -ids.shape[1] :], prompts, answers, strict=True)
-    return torch.stack([row[len(prompt) - 1 + torch.arange(len(answer)), answer].sum() for row, prompt, answer in picks])
+    return torch.stack(
+        [row[len(prompt) - 1 + torch.arange(len(answer)), answer].sum() for row, prompt, answer in picks]
+    )
 
 
 def with_gradient(model, logps):
     model.zero_grad()
     (logps * torch.tensor([1.0, -0.7, 0.4, -1.3])).sum().backward()
-    grads = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in model.parameters()]
+    grads = [
+        torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in model.parameters()
+    ]
     return logps.detach().double(), torch.cat([grad.flatten() for grad in grads])
 
 

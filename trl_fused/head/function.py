@@ -143,7 +143,9 @@ class _Head(torch.autograd.Function):
 class _ParameterGrads:
     """Fills the gradients of the weight and the bias, slab by slab."""
 
-    def __init__(self, backend: Backend, factor: Tensor, own: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    def __init__(
+        self, backend: Backend, factor: Tensor, own: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> None:
         self.targets, self.own = backend.targets[:, None], own.to(backend.dtype)[:, None]
         self.weight, self.bias = weight, bias
         # In fp16 the rows' factors are brought into range, and the products scaled back in float32.

@@ -48,7 +48,7 @@ def build_sequences(
 
     Args:
         input_ids, attention_mask, completion_mask: [B, T], padded anywhere. An id of -100 is padding.
-        keep_width: Keeps columns that hold only padding, for a collator that chose the width.
+        keep_width: Keeps the padding that a collator chose: its width and its ids. Otherwise padding is 0.
         score_prompt: [B] bool, the rows whose prompt is scored too.
         extras: Further model inputs. Those with an entry for each token move with their tokens.
     """
@@ -74,7 +74,7 @@ def build_sequences(
     loss_mask = completion_mask.clone() if score_prompt is None else completion_mask | (real & score_prompt[:, None])
     loss_mask[:, 0] = False
     return Sequences(
-        input_ids.masked_fill(input_ids == IGNORE_INDEX, 0),
+        input_ids.masked_fill(input_ids == IGNORE_INDEX if keep_width else ~real, 0),
         real.long(),
         completion_mask,
         loss_mask,

@@ -93,7 +93,9 @@ class _ReferenceFreeLoss(_PairedLoss):
 class FusedLinearCPOLoss(_ReferenceFreeLoss):
     """-log sigmoid(beta (chosen_logp - rejected_logp)), plus `nll_scale` times the chosen answers' NLL per token."""
 
-    def __init__(self, beta: float = 1.0, nll_scale: float = 1.0, *, label_smoothing: float = 0.0, **options: Any) -> None:
+    def __init__(
+        self, beta: float = 1.0, nll_scale: float = 1.0, *, label_smoothing: float = 0.0, **options: Any
+    ) -> None:
         super().__init__(**options)
         self._objective = CPOObjective(beta, "sigmoid", label_smoothing, nll_scale)
 

@@ -44,6 +44,7 @@ class PackedMask:
     window: int | None
     implementation: str  # the model's own
     audit: Audit | None
+    regular: bool = True  # causal within the window; models also build masks that no layer uses
 
 
 _CURRENT: ContextVar[PackedMask] = ContextVar("packed_mask")
@@ -69,16 +70,18 @@ def packed_masks(row: PackedRow, implementation: str, audit: Audit | None) -> It
 
 
 def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PackedMask:
-    mask = _CURRENT.get()
+    mask, regular = _CURRENT.get(), True
     if mask.audit is not None:
         # The pattern is probed far beyond the start-up batch, where windows and chunks first show.
         reach = local_size or 2**16
         queries = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach + 1])[:, None]
         keys, zero = torch.arange(2 * reach + 3)[None], torch.tensor(0)
         expected = (keys <= queries) & (queries - keys < (local_size or keys.numel()))
-        if not torch.equal(mask_function(zero, zero, queries, keys).cpu().expand_as(expected), expected):
-            raise Unpackable("its attention pattern is neither causal nor a sliding window")
-    return PackedMask(mask.row, local_size, mask.implementation, mask.audit)
+        try:
+            regular = torch.equal(mask_function(zero, zero, queries, keys).cpu().expand_as(expected), expected)
+        except (IndexError, RuntimeError):
+            regular = False  # It looks positions up in this batch's own tensors.
+    return PackedMask(mask.row, local_size, mask.implementation, mask.audit, regular)
 
 
 def _attend(
@@ -106,6 +109,8 @@ def _attend(
     query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
     flash = softcap is None and fits_flash(query, value)
     if mask.audit is not None:
+        if not mask.regular:
+            raise Unpackable("its attention pattern is neither causal nor a sliding window")
         if unknown := sorted(name for name, item in others.items() if item is not None and name not in _INERT):
             raise Unpackable(f"its attention takes {', '.join(unknown)}")
         if not len(query) == len(key) == mask.row.input_ids.shape[1]:

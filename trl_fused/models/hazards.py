@@ -4,11 +4,13 @@ from typing import Any
 
 from trl_fused.models.anatomy import Anatomy
 
+_SPARSE = "its sparse attention selects among all keys of the row"
 # Settings that make a token's result depend on its place in the row, or on how many keys there are.
 _LONG_INPUT_SETTINGS = {
     "attn_temperature_tuning": "its attention temperature follows the place in the row",
-    "index_topk": "its sparse attention selects among all keys of the row",
-    "keep_window_size": "its sparse attention selects among all keys of the row",
+    "index_topk": _SPARSE,
+    "indexer_budget": _SPARSE,
+    "keep_window_size": _SPARSE,
 }
 
 

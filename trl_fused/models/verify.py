@@ -142,7 +142,12 @@ class _Probe:
             return output.masked_fill(poisoned[:, None].to(output.device), torch.nan)
 
         with self.anatomy.model.get_input_embeddings().register_forward_hook(poison):
-            logps = self._score_packed(head, self.layout, audit)
+            try:
+                logps = self._score_packed(head, self.layout, audit)
+            except (TypeError, AttributeError) as error:
+                if "PackedMask" not in str(error):
+                    raise
+                raise _Mismatch("it works on the attention mask itself") from None
         owners = self.sequences.scored // self.sequences.input_ids.shape[1]
         clean = torch.isin(owners, owners.new_tensor([1, 2, 4]))
         if audit.calls == 0:

@@ -1,0 +1,115 @@
+"""Trains the scenarios of test_distributed.py under torchrun: processes.py FOLDER ENGINE [ENGINE ...]."""
+
+import os
+import sys
+from pathlib import Path
+
+import tiny
+import torch
+from accelerate.state import AcceleratorState, DistributedType, PartialState
+from peft import LoraConfig
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from trl_fused.models.weights import read_weights
+
+# 13 rows leave the second process without a real row in the last batch. In batches of two, a KTO process often has one
+# label only.
+SCENARIOS = {
+    "dpo, tied head": ("DPO", dict(tie_word_embeddings=True), dict(loss_type=["sigmoid", "sft"])),
+    "dpo, unfused": ("DPO", {}, dict(path="unfused")),
+    "dpo, accumulating": ("DPO", {}, dict(gradient_accumulation_steps=2, max_steps=2)),
+    "dpo, precomputed": ("DPO", {}, dict(precompute_ref_log_probs=True, own_reference=True)),
+    "dpo, synced, resumed": ("DPO", {}, dict(sync_ref_model=True, ref_model_sync_steps=1, own_reference=True)),
+    "dpo, from a folder": ("DPO", {}, dict(own_reference=True)),
+    "dpo, lora": ("DPO", {}, dict(lora=True)),
+    "dpo, padded": ("DPO", dict(kind="qwen2"), dict(path="padded")),
+    "kto": ("KTO", {}, {}),
+    "kto, precomputed": ("KTO", {}, dict(precompute_ref_log_probs=True)),
+    "orpo": ("ORPO", {}, {}),
+}
+
+
+def build(name, folder, processes, **engine):
+    method, model, settings = SCENARIOS[name]
+    settings = dict(max_steps=4, train_sampling_strategy="sequential", eval_strategy="steps", eval_steps=2) | settings
+    rows, arguments = tiny.rows_for(method, 13), dict(eval_dataset=tiny.rows_for(method, 5, seed=3))
+    if settings.pop("own_reference", False):
+        arguments["ref_model"] = None
+    if settings.pop("lora", False):
+        arguments["peft_config"] = LoraConfig(r=4, init_lora_weights=False, lora_alpha=1)
+    if "resumed" in name:
+        settings |= dict(save_strategy="steps", save_steps=2)
+    # FSDP can't restore an optimizer that has no state.
+    sizes = dict(per_device_train_batch_size=2, per_device_eval_batch_size=2, optim_args="momentum=0.5")
+    # An earlier scenario's ZeRO-3 would shard models as they are built.
+    unset_hf_deepspeed_config()
+    path, policy = settings.pop("path", "fused"), tiny.model(**model)
+    if "folder" in name:
+        policy.save_pretrained(folder / "model")
+        policy = str(folder / "model")
+        if processes > 1:
+            torch.distributed.barrier()
+    trainer = tiny.trainer(method, path, folder / name, policy, rows, arguments, **sizes, **settings, **engine)
+    # One process takes both processes' batches. KTO has paired its rows by now, in twos.
+    trainer._train_batch_size = 4 // processes
+    trainer.args.per_device_eval_batch_size = 4 // processes
+    return trainer
+
+
+def allow_sharding_on_the_cpu():
+    """On the CPU, accelerate runs DDP in FSDP's place without a word, and takes DeepSpeed for a single process."""
+    PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+    initialise = AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        fsdp_plugin = fsdp_plugin or self._shared_state.get("fsdp_plugin")
+        initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+def engine_settings(engine):
+    if engine == "fsdp2":
+        return dict(fsdp=True, fsdp_config=dict(version=2, cpu_ram_efficient_loading=False))
+    if engine.startswith("zero"):
+        auto = dict.fromkeys(
+            ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+        )
+        zero = dict(stage=int(engine[-1]), stage3_param_persistence_threshold=0)
+        return dict(deepspeed=dict(zero_optimization=zero, zero_allow_untested_optimizer=True, **auto), use_cpu=False)
+    return {}
+
+
+def train(name, folder, engine):
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    trainer = build(name, folder, processes, **engine_settings(engine))
+    logs, _ = tiny.outcome(trainer)
+    if "resumed" in name:
+        trainer = build(name, folder, processes, **engine_settings(engine))
+        logs, _ = tiny.outcome(trainer, resume_from_checkpoint=str(folder / name / "fused" / "checkpoint-2"))
+    kinds = {type(trainer.model_wrapped).__name__, type(trainer.model.lm_head).__name__}
+    kinds |= {"partitioned" if hasattr(each, "ds_id") else type(each).__name__ for each in trainer.model.parameters()}
+    return dict(logs=logs, weights=dict(read_weights(trainer.model)), packing=trainer.plan.packing, kinds=kinds)
+
+
+def plan_when_one_process_objects(folder):
+    policy = tiny.model()
+    if os.environ["RANK"] == "1":
+        policy.lm_head.register_forward_hook(lambda module, inputs, logits: logits.sin())
+    return torch.distributed.get_world_size(), tiny.trainer("DPO", "fused", folder, policy).plan.fused_head
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[1]), {}
+    allow_sharding_on_the_cpu()
+    for engine in sys.argv[2:]:
+        for name in SCENARIOS:
+            print(engine, name, flush=True)
+            results[engine, name] = train(name, folder / engine, engine)
+        if engine == "ddp":
+            results["objection"] = plan_when_one_process_objects(folder)
+    if os.environ["RANK"] == "0":
+        torch.save(results, folder / "results.pt")
+    torch.distributed.destroy_process_group()

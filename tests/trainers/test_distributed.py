@@ -1,0 +1,66 @@
+"""Two CPU processes on loopback give the one-process update and metrics."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from trainers import processes
+
+pytestmark = pytest.mark.xdist_group("distributed")
+LAUNCHES = {
+    "ddp": ("ddp", "fsdp2"),
+    "fsdp2": ("ddp", "fsdp2"),
+    "zero2": ("zero2", "zero3"),
+    "zero3": ("zero2", "zero3"),
+}
+PROOF = {"ddp": "DistributedDataParallel", "fsdp2": "DTensor", "zero2": "DeepSpeedEngine", "zero3": "partitioned"}
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    @cache
+    def launch(engines):
+        folder = tmp_path_factory.mktemp("launch")
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+        settings = dict(GLOO_SOCKET_IFNAME="lo", PYTHONPATH=paths, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command += ["--nproc-per-node=2", processes.__file__, str(folder), *engines]
+        run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=400)
+        return torch.load(folder / "results.pt") if run.returncode == 0 else run.stdout[-300:] + run.stderr[-6000:]
+
+    def results(engine):
+        found = launch(LAUNCHES[engine])
+        assert isinstance(found, dict), found
+        return found
+
+    return results
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return cache(lambda name: processes.train(name, tmp_path_factory.mktemp("alone"), "none"))
+
+
+@pytest.mark.parametrize("name", processes.SCENARIOS)
+@pytest.mark.parametrize("engine", LAUNCHES)
+def test_two_processes_equal_one(engine, name, launched, alone):
+    if engine.startswith("zero") and not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    result, expected = launched(engine)[engine, name], alone(name)
+    assert PROOF[engine] in result["kinds"] and result["packing"] == expected["packing"]
+    for entry, expected_entry in zip(result["logs"], expected["logs"], strict=True):
+        assert entry == pytest.approx(expected_entry, rel=1e-4, abs=1e-4)
+    torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=1e-6)
+
+
+def test_fsdp2_was_tried_with_the_head_as_a_unit_of_its_own(launched):
+    assert "FSDPLinear" in launched("fsdp2")["fsdp2", "kto"]["kinds"]
+
+
+def test_every_process_takes_the_plan_of_the_one_that_objects(launched):
+    assert launched("ddp")["objection"] == (2, False)
