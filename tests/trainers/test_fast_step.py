@@ -147,7 +147,7 @@ def test_failed_compile_falls_back_with_a_warning(bench, monkeypatch):
     def broken(graph, inputs):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(compiler, "COMPILE_OPTIONS", {"backend": broken})
+    monkeypatch.setattr(compiler, "compile_options", lambda has_adapters: {"backend": broken})
     trainer = bench.trainer("DPO", "fused", fused_compile=True)
     with pytest.warns(UserWarning, match="without compiled layers: compiling failed"):
         actual = tiny.outcome(trainer)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from trl_fused.head import Detail, LogitTransform, TokenScores
 from trl_fused.head.api import check_settings, checked_scores
+from trl_fused.head.workspace import MIB, default_workspace
 from trl_fused.objectives.terms import require_choice
 
 
@@ -43,7 +44,11 @@ class FusedLinearLoss(nn.Module):
         self, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, detail: Detail = Detail.LOGPS
     ) -> tuple[TokenScores, Tensor]:
         """The scores and the mask of the scored tokens, [rows, T] each."""
-        settings = (self.ignore_index, self._transform, detail, self.workspace_mib)
+        workspace_mib = self.workspace_mib
+        if workspace_mib is None and weight.requires_grad:
+            # Less than `linear_logps` takes: a little time buys a peak below that of other fused losses.
+            workspace_mib = max(default_workspace(0), 2 * weight.numel()) / MIB
+        settings = (self.ignore_index, self._transform, detail, workspace_mib)
         return checked_scores(hidden, weight, targets, bias, *settings), targets != self.ignore_index
 
     def _reduce(self, losses: Tensor) -> Tensor:

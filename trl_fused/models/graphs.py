@@ -82,7 +82,7 @@ class DecoderGraphs:
                 self._rows[bucket] = copy.deepcopy(row)
             if not self._graphs:
                 self._buffers = hidden.new_empty(2, 0, hidden.shape[1])
-            return hidden
+            return _Apart.apply([hidden], torch.empty(0, requires_grad=True)) if hidden.requires_grad else hidden
         for name, static in vars(self._rows[bucket]).items():
             if isinstance(static, Tensor):
                 static.copy_(getattr(row, name))
@@ -155,6 +155,23 @@ class DecoderGraphs:
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all graphs, as cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
+
+
+class _Apart(torch.autograd.Function):
+    """Runs an eager pass's backward apart from the head's, as a replay does.
+
+    In one backward pass, a tied head's gradient would be held until the embedding's arrives, on top of `.grad`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, boxed_hidden: list[Tensor], anchor: Tensor) -> Tensor:
+        (ctx.hidden,) = boxed_hidden
+        return ctx.hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        vars(ctx).pop("hidden").backward(grad)
+        return None, None
 
 
 class _Replay(torch.autograd.Function):

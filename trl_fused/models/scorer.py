@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,9 +96,11 @@ class Scorer:
     def micro_step(self) -> Iterator[None]:
         """Encloses one forward and backward pass of training. Only here are layers compiled and graphs replayed."""
         if self.plan.compile and self._compiler is None:
-            self._compiler = LayerCompiler(lambda reason: self._fall_back("compile", reason))
+            self._compiler = LayerCompiler(
+                partial(self._fall_back, "compile"), hasattr(self.anatomy.model, "peft_config")
+            )
         if self.plan.cuda_graphs and self.graphs is None:
-            self.graphs = DecoderGraphs(self.anatomy.model, lambda reason: self._fall_back("cuda_graphs", reason))
+            self.graphs = DecoderGraphs(self.anatomy.model, partial(self._fall_back, "cuda_graphs"))
         self._in_micro_step = True
         try:
             with nullcontext() if self.graphs is None else self.graphs.micro_step():
