@@ -86,7 +86,7 @@ def emulate_gpu(monkeypatch):
 
     monkeypatch.setattr(planner, "_obstacles", on_gpu)
     monkeypatch.setattr(attention, "fits_flash", lambda query, value: True)
-    monkeypatch.setattr(compiler, "compile_options", lambda has_adapters: {"backend": "aot_eager"})
+    monkeypatch.setattr(compiler, "COMPILE_OPTIONS", {"backend": "aot_eager"})
     monkeypatch.setattr(graphs, "sync_mode", lambda mode: nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)

@@ -29,7 +29,7 @@ _SIZES = (
 MODELS = {
     "qwen2-0.5b": ("qwen2", (151_936, 896, 4864, 24, 14, 2), True),
     "llama3-8b-lora": ("llama", (128_256, 4096, 14_336, 32, 32, 8), False),
-    "smollm2-135m": ("llama", (49_152, 576, 1536, 30, 9, 3), True),
+    "llama-8m": ("llama", (20_480, 256, 704, 4, 4, 2), True),  # small enough for a CPU
 }
 
 datasets.disable_progress_bars()

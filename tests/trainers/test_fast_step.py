@@ -1,6 +1,7 @@
 """CUDA graphs and compiled layers against the unfused run: emulated in fp32 on the CPU, and for real in bf16."""
 
 import warnings
+from importlib import import_module
 
 import emulation
 import pytest
@@ -147,7 +148,7 @@ def test_failed_compile_falls_back_with_a_warning(bench, monkeypatch):
     def broken(graph, inputs):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(compiler, "compile_options", lambda has_adapters: {"backend": broken})
+    monkeypatch.setattr(compiler, "COMPILE_OPTIONS", {"backend": broken})
     trainer = bench.trainer("DPO", "fused", fused_compile=True)
     with pytest.warns(UserWarning, match="without compiled layers: compiling failed"):
         actual = tiny.outcome(trainer)
@@ -195,3 +196,33 @@ def test_no_host_sync_in_a_micro_step(method, use_graphs, tmp_path):
         torch.cuda.set_sync_debug_mode("default")
         AcceleratorState._reset_state(reset_partial_state=True)
     assert trainer.state.global_step == 9 and trainer.plan.cuda_graphs == use_graphs
+
+
+@pytest.mark.parametrize("overrides", [{}, EVERYTHING], ids=["eager", "everything"])
+def test_policy_ties_with_an_equal_reference(bench, overrides):
+    settings = dict(arguments=dict(ref_model=None), learning_rate=0.0, **overrides)
+    logs, _ = tiny.outcome(bench.trainer("DPO", "fused", **settings))
+    assert {(entry["rewards/chosen"], entry["rewards/accuracies"]) for entry in logs[:-1]} == {(0, 0)}
+
+
+@pytest.mark.parametrize("bench", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+class TestOnlyOnTheGpu:
+    def test_liger_layer_kernels(self, bench, monkeypatch):
+        pytest.importorskip("liger_kernel")
+        modeling = import_module("transformers.models.qwen3.modeling_qwen3")
+        for name, value in vars(modeling).copy().items():
+            monkeypatch.setattr(modeling, name, value)  # Liger replaces some of these for good.
+        bench.compare(
+            "DPO", dict(fused_cuda_graphs=True), lambda: dict(policy=tiny.model("qwen3")), use_liger_kernel=True
+        )
+
+    def test_activation_offloading(self, bench):
+        bench.compare("DPO", {}, activation_offloading=True)
+
+    def test_fp16_with_its_loss_scaler(self, bench):
+        # The scaler skips steps until the gradients fit, which the two paths may reach at different steps.
+        settings = dict(bf16=False, fp16=True, learning_rate=0.0, max_steps=16)
+        logs, grads = tiny.outcome(bench.trainer("DPO", "fused", fused_cuda_graphs=True, **settings))
+        expected_logs, expected_grads = tiny.outcome(bench.trainer("DPO", "unfused", **settings))
+        assert bench.replays > 4
+        bench.assert_same((logs[-3:], grads[-2:]), (expected_logs[-3:], expected_grads[-2:]))

@@ -12,21 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from trl_fused.models.attention import PackedMask
 from trl_fused.models.plan import describe
 
+# Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
+COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
 _DYNAMO_SETTINGS = {
     "recompile_limit": 64,
     "optimize_ddp": False,  # it would cut one layer's graph at DDP's bucket edges
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # attention sets a context variable, and resets it
 }
 _TOLERANCE = 0.05
-
-
-def compile_options(has_adapters: bool) -> dict[str, Any]:
-    # Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
-    options: dict[str, Any] = {"emulate_precision_casts": True}
-    if has_adapters and "max_fusion_unique_io_buffers" in torch._inductor.list_options():
-        # LoRA's MLP backward would become one kernel, with a dozen of the widest activations alive at once.
-        options["max_fusion_unique_io_buffers"] = 6
-    return {"options": options}
 
 
 def _call(forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,8 +31,8 @@ def _call(forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], k
 class LayerCompiler:
     """Tries each kind of layer call once, forward and backward, and gives up for good at the first failure."""
 
-    def __init__(self, on_failure: Callable[[str], None], has_adapters: bool) -> None:
-        self._compiled = torch.compile(_call, fullgraph=True, **compile_options(has_adapters))
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self._compiled = torch.compile(_call, fullgraph=True, **COMPILE_OPTIONS)
         self._on_failure = on_failure
         self._tried: set[tuple[Any, ...]] = set()
         self._failed = False

@@ -61,9 +61,11 @@ def _run_layer(
 ) -> Any:
     """Checkpoints the layer here, since its recomputation must find packed attention after `run_packed` has ended."""
     usual = isinstance(saver, partial) and saver.func is checkpoint and saver.keywords == {"use_reentrant": False}
-    if compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=usual):
-        # Inside the compiled graph, the backward pass recomputes only what it needs.
-        forward, saver = partial(compiler.run, forward, usual), None if usual else saver
+    # Inside the compiled graph, the backward pass recomputes only what it needs. With LoRA, though, the MLP's
+    # recomputation and backward become one kernel, which has a dozen of the widest activations alive at once.
+    inside = usual and not anatomy.has_adapters
+    if compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=inside):
+        forward, saver = partial(compiler.run, forward, inside), None if inside else saver
     if saver is None:
         return forward(*args, **kwargs)
 

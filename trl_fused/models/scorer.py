@@ -96,9 +96,7 @@ class Scorer:
     def micro_step(self) -> Iterator[None]:
         """Encloses one forward and backward pass of training. Only here are layers compiled and graphs replayed."""
         if self.plan.compile and self._compiler is None:
-            self._compiler = LayerCompiler(
-                partial(self._fall_back, "compile"), hasattr(self.anatomy.model, "peft_config")
-            )
+            self._compiler = LayerCompiler(partial(self._fall_back, "compile"))
         if self.plan.cuda_graphs and self.graphs is None:
             self.graphs = DecoderGraphs(self.anatomy.model, partial(self._fall_back, "cuda_graphs"))
         self._in_micro_step = True
