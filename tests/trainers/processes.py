@@ -8,6 +8,7 @@ import tiny
 import torch
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import LoraConfig
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from trl_fused.models.weights import read_weights
@@ -66,6 +67,9 @@ def allow_sharding_on_the_cpu():
         initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if self.mixed_precision != "no":
+                # Some releases of accelerate round each unit's output too.
+                fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy(*[torch.bfloat16] * 3)
 
     AcceleratorState.__init__ = with_fsdp
 
@@ -101,6 +105,16 @@ def plan_when_one_process_objects(folder):
     return torch.distributed.get_world_size(), tiny.trainer("DPO", "fused", folder, policy).plan.fused_head
 
 
+def mixed_precision_runs(folder):
+    """Granite divides its logits by a number that bf16 doesn't hold."""
+    runs = {}
+    for path in ("fused", "unfused"):
+        settings = dict(bf16=True, max_steps=2, **engine_settings("fsdp2"))
+        trainer = tiny.trainer("DPO", path, folder, tiny.model("granite", logits_scaling=0.7), **settings)
+        runs[path] = (tiny.outcome(trainer)[0], trainer.plan.packing)
+    return runs, str(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy.output_dtype)
+
+
 if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
     allow_sharding_on_the_cpu()
@@ -110,6 +124,8 @@ if __name__ == "__main__":
             results[engine, name] = train(name, folder / engine, engine)
         if engine == "ddp":
             results["objection"] = plan_when_one_process_objects(folder)
+        if engine == "fsdp2":
+            results["mixed precision"] = mixed_precision_runs(folder)
     if os.environ["RANK"] == "0":
         torch.save(results, folder / "results.pt")
     torch.distributed.destroy_process_group()

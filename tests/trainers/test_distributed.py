@@ -64,3 +64,11 @@ def test_fsdp2_was_tried_with_the_head_as_a_unit_of_its_own(launched):
 
 def test_every_process_takes_the_plan_of_the_one_that_objects(launched):
     assert launched("ddp")["objection"] == (2, False)
+
+
+def test_fsdp2_in_bf16_stays_fused(launched):
+    runs, output_dtype = launched("fsdp2")["mixed precision"]
+    assert output_dtype == "torch.bfloat16" and runs["fused"][1]
+    for entry, expected in zip(runs["fused"][0][:-1], runs["unfused"][0][:-1], strict=True):
+        for key in ("loss", "grad_norm", "logps/chosen"):
+            assert entry[key] == pytest.approx(expected[key], rel=0.02)

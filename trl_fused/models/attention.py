@@ -30,12 +30,11 @@ class Unpackable(Exception):
     """The model asks of attention something that the packed layout doesn't give."""
 
 
-@dataclass
 class Audit:
-    """What the start-up check learns of a model's attention."""
+    """What the start-up check learns of a model's attention. Not a dataclass, which FSDP would hand down as a copy."""
 
-    calls: int = 0
-    by_segment: bool = False  # some layer can't use flash attention
+    calls = 0
+    by_segment = False  # some layer can't use flash attention
 
 
 @dataclass(frozen=True)

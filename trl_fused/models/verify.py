@@ -105,13 +105,24 @@ class _Probe:
             self.precision = sample.dtype
             values = 10 * torch.randn(*hidden.shape[:-1], 1, generator=self.generator).to(sample.device)
             values = values + 5 * torch.randn(sample.shape[-1], generator=self.generator).to(sample.device)
+            values = values.bfloat16().float()
             values.view(-1)[0], values.view(-1)[1] = _TINY, _HUGE
             fed.append(values)
             torch.set_grad_enabled(True)  # so that a parameter used after the head shows
             return values.clone()
 
-        with torch.no_grad(), tapped_head(self.anatomy, stand_in):
+        # FSDP's mixed precision rounds the output of each unit. The values survive the head's rounding and are widened
+        # again, and the logits are read before the root's.
+        outputs: list[Tensor] = []
+        with (
+            torch.no_grad(),
+            tapped_head(self.anatomy, stand_in),
+            self.anatomy.head.register_forward_hook(lambda module, inputs, output: output.float()),
+            self.anatomy.model.register_forward_hook(lambda *call: outputs.append(call[2].logits), prepend=True),
+        ):
             logits = run_padded(self.model, self.sequences).logits
+        if hasattr(self.anatomy.model, "reshard"):
+            logits = outputs[0]
         if len(fed) != 1:
             raise _Mismatch(f"the model calls its output embedding {len(fed)} times in a pass")
         if logits.requires_grad:
