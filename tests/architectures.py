@@ -61,11 +61,13 @@ SMALL = {
     **named(16, "indexer_head_dim indexer_budget"),
     **named(
         64,
-        "adapter_input_size adapter_output_size hidden_size_global adapter_in_dim adapter_out_dim encoder_hash_byte_group_vocab",
+        "adapter_input_size adapter_output_size adapter_in_dim adapter_out_dim "
+        "hidden_size_global encoder_hash_byte_group_vocab",
     ),
     "is_decoder": True,
 }
-DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_encoder_layers depth"
+DEPTHS = """num_hidden_layers n_layer n_layers num_layers depth
+decoder_layers encoder_layers num_decoder_layers num_encoder_layers"""
 # What the general rules get wrong.
 OVERRIDES = {
     "codegen": dict(n_head=4),
@@ -216,8 +218,8 @@ def write_table(results):
     lines = [
         "# Support table",
         "",
-        f"Written by `python tests/architectures.py`, with transformers {transformers.__version__}, on the CPU in fp32. "
-        "[Models](models.md) says how to read it.",
+        f"Written by `python tests/architectures.py`, with transformers {transformers.__version__}, on the CPU in "
+        "fp32. [Models](models.md) says how to read it.",
     ]
     for heading in ("Wrong", "Fused head and packing", "Fused head, padded batch", "Unfused", "Not tested"):
         groups = {reason: kinds for (title, reason), kinds in results.items() if title == heading}

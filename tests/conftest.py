@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Every training run collects garbage, and would walk all of the imported libraries each time.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -18,9 +18,9 @@ from trl_fused import DPOConfig
 INHERITED = """model_init_kwargs trust_remote_code disable_dropout dataset_num_proc padding_free pad_token padding_value
 activation_offloading ref_model_mixup_alpha max_completion_length generate_during_eval is_encoder_decoder"""
 # Our loss path reads these, and test_parity.py compares each with stock TRL.
-HONOURED = """beta loss_type loss_weights label_smoothing ld_alpha f_divergence_type f_alpha_divergence_coef use_weighting
-discopop_tau desirable_weight undesirable_weight cpo_alpha simpo_gamma alpha router_aux_loss_coef max_length
-truncation_mode pad_to_multiple_of precompute_ref_log_probs precompute_ref_batch_size sync_ref_model
+HONOURED = """beta loss_type loss_weights label_smoothing ld_alpha f_divergence_type f_alpha_divergence_coef
+use_weighting discopop_tau desirable_weight undesirable_weight cpo_alpha simpo_gamma alpha router_aux_loss_coef
+max_length truncation_mode pad_to_multiple_of precompute_ref_log_probs precompute_ref_batch_size sync_ref_model
 ref_model_sync_steps"""
 REFUSED = "torch_compile parallelism_config"
 
