@@ -54,7 +54,7 @@ SMALL = {
     **named(8, "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads"),
     **named(128, "mamba_d_ssm"),
     **named(REACH, "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size"),
-    **named(REACH, "floor_scale index_topk keep_window_size local_attention"),
+    **named(REACH, "floor_scale index_topk keep_window_size local_attention original_max_position_embeddings"),
     **named(0, "num_kv_shared_layers"),
     **named(1, "indexer_kv_heads"),
     **named(4, "indexer_n_heads indexer_compress_ratio"),
@@ -113,6 +113,8 @@ def shrink(default, layers):
         elif name in SMALL and not isinstance(value, list | tuple):
             if value is not None or name in ("head_dim", "sliding_window", "num_key_value_heads") or "indexer" in name:
                 settings[name] = SMALL[name]
+        elif name == "rope_parameters" and "original_max_position_embeddings" in (value or {}):
+            settings[name] = value | {"original_max_position_embeddings": REACH}
         elif ("drop" in name or "jitter" in name) and isinstance(value, float):
             settings[name] = 0.0
         elif name.endswith(("token_id", "token_index")) and isinstance(value, int | list):

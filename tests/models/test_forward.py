@@ -47,6 +47,11 @@ def test_rope_that_follows_the_width_is_packed_only_below_its_switch(rope_type, 
     )
 
 
+def test_sparse_attention_that_a_short_batch_would_not_reveal_is_not_packed():
+    model = architectures.build("minimax_m3_vl_text", layer_types=["minimax_m3_sparse"] * 4)
+    assert "sparse attention" in compare(model).reasons["packing"]
+
+
 def test_resized_vocabulary():
     model = architectures.build("llama")
     compare(model)

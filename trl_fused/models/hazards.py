@@ -26,6 +26,8 @@ def packing_hazard(anatomy: Anatomy, max_width: int | None) -> str | None:
     for name, reason in _LONG_INPUT_SETTINGS.items():
         if getattr(config, name, None):
             return reason
+    if any(name.endswith("indexer") for name, _ in anatomy.model.named_modules()):
+        return _SPARSE
     limit = _rope_switch(config)
     if limit is not None and (max_width is None or max_width > limit):
         return f"its RoPE frequencies follow the batch's width beyond {limit} tokens; a lower max_length allows packing"
