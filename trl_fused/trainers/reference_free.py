@@ -34,6 +34,10 @@ def read_labelled_pairs(batch: Mapping[str, Any], score_chosen_prompt: bool = Fa
     return ScoringInputs([build_sequences(ids, mask, labels != IGNORE_INDEX, score_prompt=chosen)])
 
 
+def _both_answered(chosen_labels: list[int], rejected_labels: list[int]) -> bool:
+    return all(max(labels, default=IGNORE_INDEX) != IGNORE_INDEX for labels in (chosen_labels, rejected_labels))
+
+
 class ReferenceFreeTrainer(FusedTrainer):
     """An encoder-decoder model takes TRL's own step."""
 
@@ -58,7 +62,10 @@ class ReferenceFreeTrainer(FusedTrainer):
         }
         super().__init__(model, args, data_collator, rows.get("train"), rows.get("eval"), *more, **options)
         for name, dataset in rows.items():
+            # Older releases of TRL keep rows whose prompt leaves no room for an answer.
+            labels = [f"{side}_labels" for side in _SIDES]
             tokenized = getattr(self, f"{name}_dataset")
+            tokenized = tokenized.filter(_both_answered, input_columns=labels) if len(tokenized) else tokenized
             self._check_tokens(tokenized, name, len(dataset))
             setattr(self, f"{name}_dataset", unnumbered(tokenized))
         self._objective()
