@@ -9,5 +9,5 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
-  # The reference model is a copy of each process's policy, so each must load the weights.
+  # True saves host memory, but leaves a ref_model that you load yourself empty on all processes but the first.
   fsdp_cpu_ram_efficient_loading: false

@@ -22,6 +22,7 @@ SCENARIOS = {
     "dpo, precomputed": ("DPO", {}, dict(precompute_ref_log_probs=True, own_reference=True)),
     "dpo, synced, resumed": ("DPO", {}, dict(sync_ref_model=True, ref_model_sync_steps=1, own_reference=True)),
     "dpo, from a folder": ("DPO", {}, dict(own_reference=True)),
+    "dpo, loaded by one process": ("DPO", dict(tie_word_embeddings=True), dict(own_reference=True)),
     "dpo, lora": ("DPO", {}, dict(lora=True)),
     "dpo, padded": ("DPO", dict(kind="qwen2"), dict(path="padded")),
     "kto": ("KTO", {}, {}),
@@ -45,6 +46,9 @@ def build(name, folder, processes, **engine):
     # An earlier scenario's ZeRO-3 would shard models as they are built.
     unset_hf_deepspeed_config()
     path, policy = settings.pop("path", "fused"), tiny.model(**model)
+    if "one process" in name and os.environ.get("RANK") == "1":
+        for parameter in policy.parameters():
+            parameter.data.zero_()
     if "folder" in name:
         policy.save_pretrained(folder / "model")
         policy = str(folder / "model")
@@ -74,9 +78,9 @@ def allow_sharding_on_the_cpu():
     AcceleratorState.__init__ = with_fsdp
 
 
-def engine_settings(engine):
+def engine_settings(engine, name=""):
     if engine == "fsdp2":
-        return dict(fsdp=True, fsdp_config=dict(version=2, cpu_ram_efficient_loading=False))
+        return dict(fsdp=True, fsdp_config=dict(version=2, cpu_ram_efficient_loading="one process" in name))
     if engine.startswith("zero"):
         auto = dict.fromkeys(
             ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
@@ -88,10 +92,10 @@ def engine_settings(engine):
 
 def train(name, folder, engine):
     processes = int(os.environ.get("WORLD_SIZE", 1))
-    trainer = build(name, folder, processes, **engine_settings(engine))
+    trainer = build(name, folder, processes, **engine_settings(engine, name))
     logs, _ = tiny.outcome(trainer)
     if "resumed" in name:
-        trainer = build(name, folder, processes, **engine_settings(engine))
+        trainer = build(name, folder, processes, **engine_settings(engine, name))
         logs, _ = tiny.outcome(trainer, resume_from_checkpoint=str(folder / name / "fused" / "checkpoint-2"))
     kinds = {type(trainer.model_wrapped).__name__, type(trainer.model.lm_head).__name__}
     kinds |= {"partitioned" if hasattr(each, "ds_id") else type(each).__name__ for each in trainer.model.parameters()}

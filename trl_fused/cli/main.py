@@ -1,6 +1,7 @@
 """Picks the subcommand. Imports nothing heavy, so that help comes at once."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 
@@ -26,6 +27,8 @@ def main(argv: list[str]) -> int:
 
 
 def reporting_mistakes(action: Callable[[], int]) -> int:
+    # A warning about the user's data needs no line of our source.
+    warnings.formatwarning = lambda message, *_, **__: f"trl-fused: warning: {message}\n"  # type: ignore[misc]
     try:
         return action()
     except (ValueError, OSError, NotImplementedError, ImportError) as error:

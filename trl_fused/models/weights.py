@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast
 from torch import Tensor, nn
 
 from trl_fused.models.anatomy import Anatomy
@@ -20,13 +22,19 @@ def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(parameter, "full_tensor") or hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
-def frozen_copy(model: nn.Module) -> nn.Module:
-    """A copy of a model that isn't sharded, in evaluation mode."""
+def reference_copy(model: nn.Module, device: torch.device) -> nn.Module:
+    """A copy of the first process's model, which isn't sharded, in evaluation mode. Every process must call this."""
     wrappers = {name: vars(model).pop(name) for name in _FORWARD_WRAPPERS if name in vars(model)}
     try:
         twin = copy.deepcopy(model)
     finally:
         vars(model).update(wrappers)
+    if PartialState().num_processes > 1:
+        # The policy gets the first process's weights when training starts. Until then the others may hold none.
+        if any(parameter.is_meta for parameter in twin.parameters()):
+            twin.to_empty(device="cpu")
+        for _, tensor in (*twin.named_parameters(remove_duplicate=False), *twin.named_buffers(remove_duplicate=False)):
+            tensor.data.copy_(broadcast(tensor.data.to(device).contiguous()))
     return twin.eval()
 
 

@@ -20,7 +20,7 @@ from trl_fused.inputs import Sequences, build_sequences
 from trl_fused.models import Scored, Scorer
 from trl_fused.models.passes import run_padded
 from trl_fused.models.patching import in_mode
-from trl_fused.models.weights import fingerprint, frozen_copy, is_sharded, read_weights, write_weights
+from trl_fused.models.weights import fingerprint, is_sharded, read_weights, reference_copy, write_weights
 from trl_fused.trainers import checkpoints
 from trl_fused.trainers.base import FusedTrainer
 from trl_fused.trainers.batches import BatchCollator
@@ -91,7 +91,7 @@ class ReferenceTrainer(FusedTrainer):
         if "model" not in vars(self):
             return loader(*args, **kwargs)
         if not is_sharded(self.model):
-            return frozen_copy(self.model)
+            return reference_copy(self.model, self.args.device)
         reference = loader(*args, **kwargs)
         write_weights(reference, dict(read_weights(self.model)))
         return reference
