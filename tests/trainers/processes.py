@@ -47,8 +47,7 @@ def build(name, folder, processes, **engine):
     unset_hf_deepspeed_config()
     path, policy = settings.pop("path", "fused"), tiny.model(**model)
     if "one process" in name and os.environ.get("RANK") == "1":
-        for parameter in policy.parameters():
-            parameter.data.zero_()
+        policy = tiny.model(**model, seed=9)
     if "folder" in name:
         policy.save_pretrained(folder / "model")
         policy = str(folder / "model")

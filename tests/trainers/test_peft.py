@@ -62,7 +62,11 @@ def test_qlora(skipped, head, tmp_path):
             load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped
         )
         arguments = dict(peft_config=lora(), quantization_config=quantization)
-        return tiny.trainer("DPO", path, tmp_path, str(tmp_path / "base"), arguments=arguments)
+        trainer = tiny.trainer("DPO", path, tmp_path, str(tmp_path / "base"), arguments=arguments)
+        # Older releases of TRL make the adapters bf16 even in an fp32 run.
+        for parameter in trainer.model.parameters():
+            parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+        return trainer
 
     trainer = build("fused")
     assert trainer.model.is_loaded_in_4bit and (trainer.plan.head, trainer.plan.packing) == (head, True)
