@@ -1,15 +1,15 @@
 """Prints the report of `trl-fused check`."""
 
-import unicodedata
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from trl_fused.cli.escape import printable
+
 _BAR = 40  # characters
 _EXCERPT = 600  # characters from each end of a long text
-_UNSAFE = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Unicode categories
 _TALLIES = {
     "identical": "Identical answers",
     "identical_when_cut": "Identical when cut",
@@ -24,7 +24,7 @@ def print_report(report: dict[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
 
     def text(value: str, style: str = "") -> Text:
-        return Text(_printable(value).encode(console.encoding, "backslashreplace").decode(console.encoding), style)
+        return Text(printable(value).encode(console.encoding, "backslashreplace").decode(console.encoding), style)
 
     def section(title: str, body: Table) -> None:
         console.print(text(title, "bold"), body, "", sep="\n")
@@ -106,11 +106,3 @@ def _histogram(bins: list[dict[str, int]], bar: str) -> Table:
 def _excerpt(text: str) -> str:
     left_out = len(text) - 2 * _EXCERPT
     return text if left_out <= 0 else f"{text[:_EXCERPT]} [... {left_out:,} characters ...] {text[-_EXCERPT:]}"
-
-
-def _printable(text: str) -> str:
-    """Control and direction characters as escapes, so that data cannot drive the terminal."""
-    return "".join(
-        ascii(character)[1:-1] if character != "\n" and unicodedata.category(character) in _UNSAFE else character
-        for character in text
-    )

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from importlib import import_module
 
+from trl_fused.cli.escape import printable
+
 METHODS = ("dpo", "kto", "cpo", "orpo")
 _USAGE = """\
 usage: trl-fused COMMAND [flags]
@@ -32,9 +34,7 @@ def reporting_mistakes(action: Callable[[], int]) -> int:
     try:
         return action()
     except (ValueError, OSError, NotImplementedError, ImportError) as error:
-        # A message may quote a data file, whose escape sequences must not reach the terminal.
-        message = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(error))
-        print(f"trl-fused: {message}", file=sys.stderr)
+        print(f"trl-fused: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
