@@ -122,6 +122,22 @@ def test_second_backward_pass_gives_the_same_gradients(backend):
     torch.testing.assert_close(torch.autograd.grad(loss, [hidden, weight]), first)
 
 
+@pytest.mark.parametrize("dtype", GRADIENT_ERROR)
+def test_gradient_added_in_place_equals_autograds_sum(backend, dtype):
+    skip_if_interpreted(backend, dtype)
+    hidden, weight, targets, _ = problem(40, 32, 601, dtype)
+    totals = []
+    for adds_to_grad in (False, True):
+        weight.grad, arrivals = None, []
+        with weight.register_hook(arrivals.append):
+            for rows in (slice(25), slice(25, None)):
+                settings = dict(workspace_mib=0.01, backend=backend, adds_to_grad=adds_to_grad)
+                score_hidden(hidden[rows], weight, targets[rows], **settings).logps.sum().backward()
+        assert sum(grad is not None for grad in arrivals) == (1 if adds_to_grad else 2)
+        totals.append(weight.grad)
+    assert relative_error(totals[1], totals[0].double()) < GRADIENT_ERROR[dtype]
+
+
 def test_transposed_weight_and_trained_bias_alone(backend):
     hidden, weight, targets, bias = problem(9, 8, 300, biased=True)
     assert_matches_float64(backend, hidden.detach(), weight.detach().t().contiguous().t(), targets, bias)

@@ -10,6 +10,7 @@ from trl_fused.inputs.packing import bucket_size
 TOKENS = st.lists(st.integers(1, 3), max_size=6)
 PAIRS = st.lists(st.tuples(TOKENS, TOKENS, TOKENS), min_size=1, max_size=4)
 LIMITS = st.none() | st.integers(1, 10)
+MIN_BUCKETS = st.none() | st.integers(0, 5000)
 MODES = st.sampled_from(["keep_start", "keep_end"])
 
 
@@ -46,10 +47,10 @@ def test_each_row_is_its_own_tokens_cut_to_length(pairs, max_length, mode, promp
     assert built.input_ids.shape[1] == max(1, *built.lengths)
 
 
-@given(PAIRS, LIMITS, MODES, st.booleans(), st.booleans())
-def test_every_scored_token_is_predicted_from_exactly_its_own_prefix(pairs, max_length, mode, coupled, bucketed):
+@given(PAIRS, LIMITS, MODES, st.booleans(), MIN_BUCKETS)
+def test_every_scored_token_is_predicted_from_exactly_its_own_prefix(pairs, max_length, mode, coupled, min_bucket):
     built = join_prompts(batch_of(pairs), max_length, mode)
-    layout = pack([built], coupled=coupled, bucketed=bucketed)
+    layout = pack([built], coupled=coupled, min_bucket=min_bucket)
     row = layout.row
     for place, source in zip(built.scored.tolist(), layout.sources[0].tolist(), strict=True):
         index, position = divmod(place, built.input_ids.shape[1])
@@ -64,6 +65,15 @@ def test_every_scored_token_is_predicted_from_exactly_its_own_prefix(pairs, max_
         row.key_tokens[row.shared_keys[shared]], tokens[shared]
     )
     assert len(tokens) + shared.sum() == row.key_starts[-1] and row.counts.sum() == sum(built.lengths)
+
+
+@given(st.integers(0, 40_000))
+def test_filler_changes_no_shape_within_a_bucket(min_bucket):
+    batches = (batch_of([([1], [2], [3])]), batch_of([([1, 2, 3], [4, 5, 6, 7], [8, 9])]))
+    rows = [pack([join_prompts(batch, None, "keep_start")], min_bucket=min_bucket).row for batch in batches]
+    first, second = ([item.shape for item in vars(row).values() if torch.is_tensor(item)] for row in rows)
+    assert first == second and rows[0].input_ids.shape[1] == bucket_size(max(1, min_bucket))
+    assert max(rows[0].key_lengths) <= rows[0].longest == 1024
 
 
 def test_a_pair_shares_its_prompt():

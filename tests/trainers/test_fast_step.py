@@ -9,9 +9,11 @@ import tiny
 import torch
 import transformers
 from accelerate.state import AcceleratorState
+from datasets import concatenate_datasets
 from peft import LoraConfig, get_peft_model
 
-from trl_fused.models import compiler, graphs
+from trl_fused.inputs import packing
+from trl_fused.models import compiler, graphs, planner
 
 EVERYTHING = dict(fused_cuda_graphs=True, fused_compile=True)
 
@@ -20,12 +22,11 @@ class Bench:
     def __init__(self, folder, gpu):
         self.folder, self.gpu, self.replays = folder, gpu, 0
 
-    def trainer(self, method, path, policy=None, **settings):
+    def trainer(self, method, path, policy=None, rows=None, **settings):
         defaults = dict(use_cpu=not self.gpu, bf16=self.gpu, max_steps=8, learning_rate=0.02, max_grad_norm=0.5)
         policy = policy or tiny.model(hidden_size=64, head_dim=16)
-        return tiny.trainer(
-            method, path, self.folder, policy, tiny.rows_for(method, 16, longest=30), **defaults | settings
-        )
+        rows = rows or tiny.rows_for(method, 16, longest=30)
+        return tiny.trainer(method, path, self.folder, policy, rows, **defaults | settings)
 
     def assert_same(self, actual, expected):
         if not self.gpu:
@@ -58,6 +59,8 @@ def bench(request, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs._Replay, "forward", staticmethod(counted))
     if not bench.gpu:
         emulation.emulate_gpu(monkeypatch)
+    # These runs are short, but should meet the several buckets of a long one.
+    monkeypatch.setattr(planner, "_MIN_STEPS_FOR_MANY_GRAPHS", 0)
     AcceleratorState._reset_state(reset_partial_state=True)
     yield bench
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -120,18 +123,56 @@ def test_resumed_run_with_graphs_goes_on_as_the_unbroken_one(bench):
     bench.assert_same((resumed_logs[:-1], resumed_grads), (logs[:-1], grads[2:]))
 
 
-def test_number_of_graphs_is_bounded(bench, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+def most_graphs(trainer):
     counts = []
 
     class Count(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             counts.append(len(trainer._policy.graphs))
 
-    trainer = bench.trainer("DPO", "fused", fused_cuda_graphs=True, per_device_train_batch_size=3, max_steps=14)
     trainer.add_callback(Count())
     trainer.train()
-    assert max(counts) == 1
+    return max(counts)
+
+
+def test_number_of_graphs_is_bounded(bench, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
+    trainer = bench.trainer("DPO", "fused", fused_cuda_graphs=True, per_device_train_batch_size=3, max_steps=14)
+    assert most_graphs(trainer) == 1
+
+
+@pytest.mark.parametrize("short", [True, False])
+def test_short_run_fills_its_batches_up_to_one_graph(bench, monkeypatch, short):
+    monkeypatch.setattr(planner, "_MIN_STEPS_FOR_MANY_GRAPHS", 9 if short else 8)
+    monkeypatch.setattr(packing, "_FILLER_SEGMENT", 50)
+    rows = concatenate_datasets([tiny.pairs(2, longest=200), tiny.pairs(2)])
+    settings = dict(rows=rows, per_device_train_batch_size=1, train_sampling_strategy="sequential")
+    trainer = bench.trainer("DPO", "fused", **settings)
+    assert (most_graphs(trainer) == 1) == short and (bench.replays == 14) == short
+    bench.assert_same(*(tiny.outcome(bench.trainer("DPO", path, **settings)) for path in ("fused", "unfused")))
+
+
+def test_compiled_layers_keep_no_more_for_the_backward_pass_than_uncompiled_ones(bench):
+    def saved_activations(compiled):
+        trainer = bench.trainer("DPO", "fused", fused_compile=compiled, fused_cuda_graphs=False, max_steps=1)
+        tensors = []
+
+        def keep(tensor):
+            tensors.append(tensor)
+            return tensor
+
+        trainer.train()
+        batch = next(iter(trainer.get_train_dataloader()))
+        with trainer._policy.micro_step(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            trainer._policy.score(trainer.model.train(), batch.inputs)
+        tokens = batch.inputs.layout.row.input_ids.shape[1]
+        # The rotary tables are shared by all layers, and narrower than a layer's keys.
+        wide = (each for each in tensors if each.is_floating_point() and each.numel() > tokens * 16)
+        return sum(
+            {each.data_ptr(): each.numel() for each in wide if not isinstance(each, torch.nn.Parameter)}.values()
+        )
+
+    assert 0 < saved_activations(True) <= saved_activations(False)
 
 
 def test_failed_capture_falls_back_with_a_warning(bench):
@@ -157,10 +198,9 @@ def test_failed_compile_falls_back_with_a_warning(bench, monkeypatch):
 
 
 def test_auto_spends_start_up_time_only_on_long_runs(bench):
-    short, long = (bench.trainer("DPO", "fused", max_steps=steps).plan for steps in (10, 10**9))
+    short, long = (bench.trainer("DPO", "fused", max_steps=steps).plan for steps in (4, 10**9))
     assert "too short" in short.reasons["cuda_graphs"] and "too short" in short.reasons["compile"]
-    # The size of a batch is only sampled on a GPU.
-    assert long.cuda_graphs and long.compile == bench.gpu
+    assert long.cuda_graphs and long.compile
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
+import random
 from importlib import import_module
 
+import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 import trl
 from datasets import Dataset
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import trl_fused
 from trl_fused import DPOConfig
@@ -178,3 +181,13 @@ def test_every_trainer_checks_its_rows(method, tmp_path):
     messages = [str(warning.message) for warning in caught]
     assert sum("Dropped 1 of 12" in message for message in messages) == 1
     assert sum(("empty" if method == "KTO" else "identical") in message for message in messages) == 1
+
+
+def test_collator_that_draws_random_numbers_gives_the_same_run(tmp_path):
+    def noisy(rows):
+        ends = (random.randint(1, 3), np.random.randint(1, 4), int(torch.randint(1, 4, ())))
+        sides = dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), ends, strict=True))
+        return DataCollatorForPreference(0)([{side: row[side][:end] for side, end in sides.items()} for row in rows])
+
+    runs = (tiny.run("DPO", path, tmp_path, arguments=dict(data_collator=noisy)) for path in ("fused", "unfused"))
+    tiny.assert_same_run(*runs)

@@ -46,8 +46,13 @@ def score_hidden(
     detail: Detail = Detail.LOGPS,
     workspace_mib: float | None = None,
     backend: type[Backend] | None = None,
+    adds_to_grad: bool = False,
 ) -> TokenScores:
-    """Scores int64 `targets` [N] from `hidden` [N, H]. Never waits for the device, so the caller checks the targets."""
+    """Scores int64 `targets` [N] from `hidden` [N, H]. Never waits for the device, so the caller checks the targets.
+
+    With `adds_to_grad`, the backward pass adds straight into `weight.grad` if there is one. That saves a buffer of the
+    weight's size, but the weight's hooks and `torch.autograd.grad` don't see this gradient.
+    """
     kind = hidden.device.type
     precision = torch.promote_types(hidden.dtype, weight.dtype)
     if torch.is_autocast_enabled(kind):
@@ -57,7 +62,7 @@ def score_hidden(
         nothing = hidden.float().sum(1) + weight[:0].sum() + (0 if bias is None else bias[:0].sum())
         return TokenScores(nothing, *[nothing.detach()] * (0, 3, 4)[detail])
     with torch.autocast(kind, enabled=False):
-        settings = (transform, detail, precision, workspace_mib, backend or backend_for(hidden.device))
+        settings = (transform, detail, precision, workspace_mib, backend or backend_for(hidden.device), adds_to_grad)
         return TokenScores(*_Head.apply(hidden, weight, bias, targets, torch.is_grad_enabled(), *settings))
 
 
@@ -75,6 +80,7 @@ class _Head(torch.autograd.Function):
         precision: torch.dtype,
         workspace_mib: float | None,
         backend_type: type[Backend],
+        adds_to_grad: bool,
     ) -> tuple[Tensor | None, ...]:
         backend = backend_type(hidden, targets, transform, precision)
         differentiable = differentiable and any(ctx.needs_input_grad[:3])
@@ -106,18 +112,19 @@ class _Head(torch.autograd.Function):
             # The parameters themselves, not casts or views: sharding engines refill them before the backward pass.
             ctx.save_for_backward(hidden, weight, bias, targets, shift, own, factor, state.product)
             ctx.kept = buffer if trained else None
-            ctx.settings = (backend_type, transform, precision, spans)
+            ctx.settings = (backend_type, transform, precision, spans, adds_to_grad)
         return tuple(scores)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * 10
+            return (None,) * 11
         hidden, weight, bias, targets, shift, own, factor, product = ctx.saved_tensors
-        backend_type, transform, precision, spans = ctx.settings
+        backend_type, transform, precision, spans, adds_to_grad = ctx.settings
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        weight_grad = weight.new_empty(weight.shape) if wants_weight else None
+        in_place = wants_weight and adds_to_grad and weight.is_leaf and weight.grad is not None
+        weight_grad = weight.grad if in_place else weight.new_empty(weight.shape) if wants_weight else None
         bias_grad = bias.new_empty(bias.shape) if wants_bias else None
         with torch.autocast(hidden.device.type, enabled=False):
             backend = backend_type(hidden, targets, transform, precision)
@@ -127,7 +134,7 @@ class _Head(torch.autograd.Function):
                 buffer, ctx.kept = ctx.kept, None
                 kept = spans[-1] if buffer is not None else None
                 buffer = _new_buffer(backend, spans) if buffer is None else buffer
-                grads = _ParameterGrads(backend, factor, own, weight_grad, bias_grad)
+                grads = _ParameterGrads(backend, factor, own, weight_grad, bias_grad, in_place)
                 for span in reversed(spans):
                     slab, exps = _slab(backend, weight, bias, span), buffer[:, : len(span)]
                     if span is not kept:
@@ -137,17 +144,17 @@ class _Head(torch.autograd.Function):
                     grads.fill(span, buffer)
                 del buffer, exps, grads
             hidden_grad = backend.hidden_grad(product, weight, own, factor, hidden.dtype) if wants_hidden else None
-        return hidden_grad, weight_grad, bias_grad, *[None] * 7
+        return hidden_grad, None if in_place else weight_grad, bias_grad, *[None] * 8
 
 
 class _ParameterGrads:
-    """Fills the gradients of the weight and the bias, slab by slab."""
+    """Fills the gradients of the weight and the bias, slab by slab. With `adds`, the weight's is added to."""
 
     def __init__(
-        self, backend: Backend, factor: Tensor, own: Tensor, weight: Tensor | None, bias: Tensor | None
+        self, backend: Backend, factor: Tensor, own: Tensor, weight: Tensor | None, bias: Tensor | None, adds: bool
     ) -> None:
         self.targets, self.own = backend.targets[:, None], own.to(backend.dtype)[:, None]
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.adds = weight, bias, adds
         # In fp16 the rows' factors are brought into range, and the products scaled back in float32.
         self.unit = factor.abs().amax().clamp(min=1e-30) if backend.dtype == torch.float16 else None
         factor = (factor if self.unit is None else factor / self.unit)[:, None]
@@ -161,17 +168,16 @@ class _ParameterGrads:
         buffer.scatter_(1, torch.where(inside, self.targets - span.start, buffer.shape[1] - 1), self.own)
         exps = buffer[:, : len(span)].t()
         if self.weight is not None:
-            self._multiply(exps, self.hidden, self.weight[span.start : span.stop])
+            self._multiply(exps, self.hidden, self.weight[span.start : span.stop], self.adds)
         if self.bias is not None:
-            self._multiply(exps, self.factor, self.bias[span.start : span.stop, None])
+            self._multiply(exps, self.factor, self.bias[span.start : span.stop, None], False)
 
-    def _multiply(self, left: Tensor, right: Tensor, out: Tensor) -> None:
-        if self.unit is not None:
-            torch.mul(matmul(left, right), self.unit, out=out)
-        elif out.dtype == left.dtype:
-            torch.mm(left, right, out=out)
-        else:
-            out.copy_(matmul(left, right))
+    def _multiply(self, left: Tensor, right: Tensor, out: Tensor, adds: bool) -> None:
+        if self.unit is None and out.dtype == left.dtype:
+            out.addmm_(left, right, beta=int(adds))
+            return
+        product = matmul(left, right) if self.unit is None else matmul(left, right).mul_(self.unit)
+        (out.add_ if adds else out.copy_)(product)
 
 
 def _slab(backend: Backend, weight: Tensor, bias: Tensor | None, span: range) -> Slab:

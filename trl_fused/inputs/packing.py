@@ -16,6 +16,7 @@ from trl_fused.inputs.sequences import Sequences
 
 _MIN_BUCKET = 128
 _MIN_LONGEST = 1024
+_FILLER_SEGMENT = 896
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ def bucket_size(tokens: int) -> int:
     return -(-tokens // step) * step
 
 
-def pack(groups: Sequence[Sequences], *, coupled: bool = True, bucketed: bool = False) -> PackedLayout:
-    """Packs the groups' sequences, taken in order. With `bucketed`, shapes depend only on the rounded token count."""
+def pack(groups: Sequence[Sequences], *, coupled: bool = True, min_bucket: int | None = None) -> PackedLayout:
+    """Packs the groups' sequences, taken in order.
+
+    Given `min_bucket`, the row is filled up to a bucket of at least that many tokens, on which alone its shapes depend.
+    """
     sequences = [ids[:n] for group in groups for ids, n in zip(group.input_ids.numpy(), group.lengths, strict=True)]
     half = len(sequences) // 2
     order = [i + side for i in range(half) for side in (0, half)] if coupled else range(len(sequences))
@@ -64,14 +68,16 @@ def pack(groups: Sequence[Sequences], *, coupled: bool = True, bucketed: bool = 
         positions.append(np.arange(len(shared), len(tokens)))
         keys.append(places[index][: None if new else 0])
         size += new
-    # Filler is a segment of its own. A batch of empty rows gets one token, since no model takes none.
-    filler = (bucket_size(size) if bucketed else size) - size if size else 1
-    ids.append(np.full(filler, groups[0].input_ids[0, 0].item()))
-    positions.append(np.zeros(filler, np.int64))
-    keys.append(np.arange(size, size + filler))
+    # A batch of empty rows gets one token, since no model takes none.
+    total = max(1, size) if min_bucket is None else bucket_size(max(1, size, min_bucket))
+    # Filler has segments of its own, short enough to cost little attention and to leave `longest` alone.
+    for filler in np.array_split(np.arange(size, total), 1 + (min_bucket or 0) // _FILLER_SEGMENT):
+        ids.append(np.full(len(filler), groups[0].input_ids[0, 0].item()))
+        positions.append(np.zeros_like(filler))
+        keys.append(filler)
 
     held = np.concatenate([places[index] for index in range(len(groups[0].lengths))])
-    row = _index_row(ids, positions, keys, np.bincount(held, minlength=size + filler), bucketed)
+    row = _index_row(ids, positions, keys, np.bincount(held, minlength=total), min_bucket is not None)
     sources, first = [], 0
     for group in groups:
         masks = enumerate(group.loss_mask.numpy(), first)

@@ -15,11 +15,11 @@ class ScoringInputs:
     coupled: bool = True  # whether the two halves of all sequences share their prompts
     layout: PackedLayout | None = None
 
-    def packed(self, bucketed: bool = False) -> "ScoringInputs":
+    def packed(self, min_bucket: int | None = None) -> "ScoringInputs":
         """The same with a packed layout. Images can't be packed, so a batch that has any stays as it is."""
         if self.layout is not None or any(group.extras for group in self.groups):
             return self
-        layout = pack(to_device(self.groups, "cpu"), coupled=self.coupled, bucketed=bucketed)
+        layout = pack(to_device(self.groups, "cpu"), coupled=self.coupled, min_bucket=min_bucket)
         return replace(self, layout=to_device(layout, self.groups[0].input_ids.device))
 
     def check_ids(self, input_size: int | None, output_size: int | None) -> None:

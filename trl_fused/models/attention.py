@@ -118,27 +118,9 @@ def _attend(
             raise Unpackable("its masks and its flash attention disagree on the sliding window")
         mask.audit.calls += 1
         mask.audit.by_segment |= not flash
-    row = mask.row
-    key, value = (_GatherKeys.apply(part, row.key_tokens, row.own_keys, row.shared_keys) for part in (key, value))
     if flash:
-        segments = (row.query_starts, row.key_starts, row.longest)
-        return flash_attention(query, key, value, *segments, mask.window, scaling)[0][None], None
-    return _by_segment(query, key, value, row, mask.window, scaling, softcap)[None], None
-
-
-class _GatherKeys(torch.autograd.Function):
-    """Gathers both ways, as flash attention leaves the gradient of keys outside every segment uninitialised."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, key_tokens: Tensor, own_keys: Tensor, shared_keys: Tensor) -> Tensor:
-        ctx.save_for_backward(own_keys, shared_keys)
-        return tokens.index_select(0, key_tokens)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        own_keys, shared_keys = ctx.saved_tensors
-        shared = torch.where(shared_keys[:, None, None] >= 0, grad.index_select(0, shared_keys.clamp(min=0)), 0)
-        return grad.index_select(0, own_keys) + shared, None, None, None
+        return flash_attention(query, key, value, mask.row, mask.window, scaling)[None], None
+    return _by_segment(query, key, value, mask.row, mask.window, scaling, softcap)[None], None
 
 
 def _by_segment(
@@ -150,6 +132,7 @@ def _by_segment(
     scale: float | None,
     softcap: float | None,
 ) -> Tensor:
+    key, value = (part.index_select(0, row.key_tokens) for part in (key, value))
     # One split and not many slices: each slice's backward pass would fill a whole row with zeros.
     key_lengths = [*row.key_lengths, len(key) - sum(row.key_lengths)]
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))

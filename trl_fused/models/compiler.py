@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from trl_fused.models.attention import PackedMask
+from trl_fused.models.patching import without_gradients
 from trl_fused.models.plan import describe
 
 # Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
@@ -82,10 +83,8 @@ class LayerCompiler:
         kwargs: dict[str, Any],
         recompute: bool,
     ) -> None:
-        with torch.no_grad():
+        with without_gradients():
             expected = tree_leaves(forward(*args, **kwargs))[0].float()
-        # Casts that autocast cached just now have no gradient.
-        torch.clear_autocast_cache()
         args = tuple(
             item.detach().requires_grad_(item.requires_grad) if isinstance(item, Tensor) else item for item in args
         )

@@ -42,12 +42,17 @@ def concatenated_forward(
     """
     sequences = join_prompts(batch, max_length, truncation_mode)
     scorer = scorer_for(model, Request(use_fused_loss), sequences.input_ids.shape[1])
-    inputs = ScoringInputs([sequences])
-    inputs.check_ids(scorer.anatomy.input_size, scorer.anatomy.output_size)
-    inputs = to_device(inputs.packed() if scorer.plan.packing else inputs, scorer.run.device)
+    inputs = inputs_for(scorer, sequences)
     scores = scorer.score(model, inputs, Detail.METRICS).groups[0]
     chosen = torch.arange(len(sequences.lengths)) < len(sequences.lengths) // 2
     return summarize(scores.logps.sum(1), scores, inputs.groups[0], chosen)
+
+
+def inputs_for(scorer: Scorer, sequences: Sequences) -> ScoringInputs:
+    """Checks sequences that are on the CPU, and moves them to the scorer's device."""
+    inputs = ScoringInputs([sequences])
+    inputs.check_ids(scorer.anatomy.input_size, scorer.anatomy.output_size)
+    return to_device(inputs.packed() if scorer.plan.packing else inputs, scorer.run.device)
 
 
 def scorer_for(model: nn.Module, request: Request, max_width: int | None) -> Scorer:

@@ -58,7 +58,9 @@ class DecoderGraphs:
             self._signature, self._grads, self._rows, self._graphs = signature, None, {}, {}
         self._differentiated = False
         self._attach_grads()
-        yield
+        # cuBLAS keeps a workspace for each thread, and autograd would use a second.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
         if self._grads is None and self._differentiated:
             # Learnt from an eager pass: a parameter that the loss doesn't reach must keep a gradient of None.
             self._grads = {parameter: parameter.grad for parameter in self._parameters if parameter.grad is not None}

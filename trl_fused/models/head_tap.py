@@ -37,15 +37,21 @@ class Projection:
     is_linear: bool
 
     def score(
-        self, hidden: Tensor, targets: Tensor, recipe: LogitRecipe, detail: Detail, workspace_mib: float | None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        recipe: LogitRecipe,
+        detail: Detail,
+        workspace_mib: float | None,
+        adds_to_grad: bool,
     ) -> TokenScores:
         if self.is_linear:
             weight, bias = self.module.weight, self.module.bias
             if recipe.vocab_size < recipe.width:
                 weight, bias = weight[: recipe.vocab_size], None if bias is None else bias[: recipe.vocab_size]
-            device = weight.device
+            hidden, targets = hidden.to(weight.device), targets.to(weight.device)
             return score_hidden(
-                hidden.to(device), weight, targets.to(device), bias, recipe.transform, detail, workspace_mib
+                hidden, weight, targets, bias, recipe.transform, detail, workspace_mib, adds_to_grad=adds_to_grad
             )
 
         def score_rows(rows: Tensor, row_targets: Tensor) -> TokenScores:

@@ -13,6 +13,7 @@ from trl_fused.inputs import PackedRow
 from trl_fused.models.anatomy import Anatomy
 from trl_fused.models.attention import Audit, packed_attention, packed_masks
 from trl_fused.models.compiler import LayerCompiler
+from trl_fused.models.norms import norm_kernels
 from trl_fused.models.patching import forward_name, replaced, replaced_forward
 
 
@@ -60,12 +61,12 @@ def _run_layer(
     **kwargs: Any,
 ) -> Any:
     """Checkpoints the layer here, since its recomputation must find packed attention after `run_packed` has ended."""
-    usual = isinstance(saver, partial) and saver.func is checkpoint and saver.keywords == {"use_reentrant": False}
-    # Inside the compiled graph, the backward pass recomputes only what it needs. With LoRA, though, the MLP's
-    # recomputation and backward become one kernel, which has a dozen of the widest activations alive at once.
-    inside = usual and not anatomy.has_adapters
+    # Inside the compiled graph, the backward pass recomputes only what it needs.
+    inside = isinstance(saver, partial) and saver.func is checkpoint and saver.keywords == {"use_reentrant": False}
     if compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=inside):
         forward, saver = partial(compiler.run, forward, inside), None if inside else saver
+    else:
+        forward = norm_kernels(anatomy.norms[layer])(forward)
     if saver is None:
         return forward(*args, **kwargs)
 

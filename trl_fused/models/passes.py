@@ -46,9 +46,10 @@ class FusedHead:
     anatomy: Anatomy
     recipe: LogitRecipe
     workspace_mib: float | None = None
+    adds_to_grad: bool = False
 
     def score(self, projection: Projection, hidden: Tensor, sequences: Sequences, detail: Detail) -> TokenScores:
-        return projection.score(hidden, sequences.targets, self.recipe, detail, self.workspace_mib)
+        return projection.score(hidden, sequences.targets, self.recipe, detail, self.workspace_mib, self.adds_to_grad)
 
     def score_sources(
         self, projection: Projection, hidden: Tensor, groups: list[Sequences], sources: list[Tensor], detail: Detail

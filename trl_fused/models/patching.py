@@ -46,6 +46,14 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
+def without_gradients() -> Iterator[None]:
+    """Also drops the casts that an enclosing autocast caches meanwhile, through which no gradient would flow."""
+    with torch.no_grad():
+        yield
+    torch.clear_autocast_cache()
+
+
+@contextmanager
 def sync_mode(mode: str) -> Iterator[None]:
     """What happens when the host waits for a CUDA device: "warn" or "error"."""
     before = torch.cuda.get_sync_debug_mode()

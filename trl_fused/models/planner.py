@@ -1,6 +1,6 @@
 """Decides what to switch on, from what the user asked, what the model can take and how long the run is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,8 +13,10 @@ from trl_fused.models.verify import Findings
 # Rough costs on a recent GPU; docs/architecture.md says where they come from.
 _COMPILE_SECONDS = 25
 _SECONDS_SAVED_PER_ACTIVATION = 2.8e-10
-_MIN_STEPS_FOR_GRAPHS = 20
+_MIN_STEPS_FOR_GRAPHS = 5
+_MIN_STEPS_FOR_MANY_GRAPHS = 200
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
+_SHORT_RUN_MARGIN = 4  # its layers are uncompiled, and a few replays must earn back the capture
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,13 @@ class Run:
     sharded: bool = False
     max_width: int | None = None  # of a padded batch
     micro_steps: int = 0
-    tokens: int = 0  # in a typical packed batch
+    batch_tokens: Sequence[int] = ()  # in each of a few packed batches
     obstacles: Mapping[str, str] = field(default_factory=dict)  # feature -> what in the set-up rules it out
+
+    @property
+    def tokens(self) -> int:
+        """In a typical packed batch."""
+        return sum(self.batch_tokens) // max(1, len(self.batch_tokens))
 
 
 def make_plan(request: Request, run: Run, anatomy: Anatomy, findings: Findings) -> Plan:
@@ -62,6 +69,11 @@ def is_launch_bound(anatomy: Anatomy, tokens: int) -> bool:
     return 28 * anatomy.config.hidden_size**2 * tokens < _LAUNCH_BOUND_FLOPS_PER_LAYER
 
 
+def min_bucket(run: Run) -> int:
+    """A short run fills its batches up to one size: filler costs it less than capturing a graph for each size."""
+    return max(run.batch_tokens, default=0) if run.micro_steps < _MIN_STEPS_FOR_MANY_GRAPHS else 0
+
+
 def _obstacles(request: Request, run: Run, anatomy: Anatomy, findings: Findings) -> dict[str, str | None]:
     head = run.obstacles.get("fused_head") or findings.head_objection
     packing = head or run.obstacles.get("packing") or findings.packing_objection
@@ -81,7 +93,8 @@ def _not_worth(feature: str, run: Run, anatomy: Anatomy) -> str | None:
     if feature == "cuda_graphs":
         if run.micro_steps < _MIN_STEPS_FOR_GRAPHS:
             return "the run is too short to earn back capturing"
-        return None if is_launch_bound(anatomy, run.tokens) else "the batches are too large to gain from them"
+        tokens = _SHORT_RUN_MARGIN * min_bucket(run) or run.tokens
+        return None if is_launch_bound(anatomy, tokens) else "the batches are too large to gain from them"
     if feature == "compile":
         activations = run.micro_steps * run.tokens * len(anatomy.layers) * anatomy.config.hidden_size
         if activations * _SECONDS_SAVED_PER_ACTIVATION < _COMPILE_SECONDS:

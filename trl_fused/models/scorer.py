@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trl_fused.head import Detail, TokenScores
@@ -20,6 +19,7 @@ from trl_fused.models.hazards import packing_hazard
 from trl_fused.models.head_tap import Projection, tapped_head
 from trl_fused.models.layers import run_packed
 from trl_fused.models.passes import FusedHead, predicting_rows, run_padded, score_output
+from trl_fused.models.patching import without_gradients
 from trl_fused.models.plan import LABELS, Plan, switch_off
 from trl_fused.models.planner import Request, Run, is_launch_bound, make_plan
 from trl_fused.models.verify import Agree, Findings, verify
@@ -81,8 +81,6 @@ class Scorer:
                 training=self._trains or self.anatomy.model.training,
                 agree=self._agree,
             )
-        # An enclosing autocast has cached casts without gradients.
-        torch.clear_autocast_cache()
         self.adopt(findings)
         if not self.plan.fused_head:
             name = type(self.anatomy.model).__name__
@@ -117,10 +115,8 @@ class Scorer:
                 scores, output = self._score_packed(model, inputs.groups, layout, detail, router_logits)
             else:
                 with self._role():
-                    with torch.no_grad():
+                    with without_gradients():
                         others = [self._score_padded(model, group, Detail.LOGPS)[0] for group in inputs.groups[1:]]
-                    # Autocast has cached casts without gradients.
-                    torch.clear_autocast_cache()
                     first, output = self._score_padded(model, inputs.groups[0], detail, router_logits)
                 scores = [first, *others]
         groups = [each.map(group.spread) for each, group in zip(scores, inputs.groups, strict=True)]
@@ -145,7 +141,11 @@ class Scorer:
     def _score_packed(
         self, model: nn.Module, groups: list[Sequences], layout: PackedLayout, detail: Detail, router_logits: bool
     ) -> tuple[list[TokenScores], Any]:
-        head = self._head()
+        graphs = self.graphs if self._in_micro_step and not router_logits else None
+        if not (self.request.cuda_graphs or is_launch_bound(self.anatomy, layout.row.input_ids.shape[1])):
+            graphs = None
+        # With graphs, every gradient has a lasting buffer and no hooks.
+        head = replace(self._head(), adds_to_grad=graphs is not None)
 
         def forward(row: PackedRow = layout.row) -> Any:
             compiler = self._compiler if self._in_micro_step else None
@@ -166,10 +166,8 @@ class Scorer:
                 forward(row)
             return states.pop().squeeze(0)
 
-        wanted = self.graphs is not None and self._in_micro_step and not router_logits
-        if wanted and (self.request.cuda_graphs or is_launch_bound(self.anatomy, layout.row.input_ids.shape[1])):
-            assert self.graphs is not None
-            hidden = self.graphs.run(decoder, layout.row)
+        if graphs is not None:
+            hidden = graphs.run(decoder, layout.row)
             return score(self._projection, hidden), None
         with self._role():
             return head.during(forward, score)

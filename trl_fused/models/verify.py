@@ -19,7 +19,7 @@ from trl_fused.models.attention import Audit, Unpackable
 from trl_fused.models.head_tap import LogitRecipe, Projection, tapped_head
 from trl_fused.models.layers import run_packed
 from trl_fused.models.passes import FusedHead, predicting_rows, run_padded, score_output
-from trl_fused.models.patching import in_mode, sync_mode
+from trl_fused.models.patching import in_mode, sync_mode, without_gradients
 from trl_fused.models.plan import describe
 
 # Three pairs, chosen half first: (prompt length, sequence length).
@@ -70,7 +70,7 @@ def verify(
     if sharded and not anatomy.projections:
         return Findings(head_objection="its head is sharded and more than a linear layer")
     devices = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices), torch.no_grad(), in_mode(anatomy.model, False):
+    with torch.random.fork_rng(devices), without_gradients(), in_mode(anatomy.model, False):
         probe = _Probe(model, anatomy, device)
         recipe, objection = attempt(probe.read_head)
         if objection is not None or recipe is None:

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from trl_fused.head import Detail
-from trl_fused.inputs import ScoringInputs, Sequences, join_prompts, to_device
+from trl_fused.inputs import Sequences, join_prompts, to_device
 from trl_fused.models import Plan, Request, Scored, Scorer
 from trl_fused.models.anatomy import Anatomy
-from trl_fused.models.forward import scorer_for, summarize
+from trl_fused.models.forward import inputs_for, scorer_for, summarize
 from trl_fused.models.patching import replaced
+from trl_fused.models.planner import min_bucket
 from trl_fused.trainers.batches import Batch, BatchCollator, InputBuilder, Reader
 from trl_fused.trainers.config import read_request
 from trl_fused.trainers.metrics import Means, NanFilter
@@ -55,11 +56,8 @@ class FusedTrainer(Trainer):
         request = Request(self._policy.request.fused, self._policy.request.packing and None)
         scorer = next(known, None) or scorer_for(model, request, self._policy.run.max_width)
         if "completion_input_ids" in batch:
-            inputs = ScoringInputs(
-                [join_prompts(batch, self._max_length(), getattr(self.args, "truncation_mode", "keep_start"))]
-            )
-            inputs.check_ids(scorer.anatomy.input_size, scorer.anatomy.output_size)
-            inputs = to_device(inputs, self.args.device)
+            mode = getattr(self.args, "truncation_mode", "keep_start")
+            inputs = inputs_for(scorer, join_prompts(batch, self._max_length(), mode))
         else:
             inputs = self._step(batch).inputs
         sequences, scores = inputs.groups[0], scorer.score(model, inputs, Detail.METRICS).groups[0]
@@ -110,12 +108,13 @@ class FusedTrainer(Trainer):
 
     def _input_builder(self, training: bool) -> InputBuilder:
         scorers = self._scorers()
+        bucketed = training and any(scorer.plan.cuda_graphs for scorer in scorers)
         return InputBuilder(
             type(self)._read,
             min(filter(None, (scorer.anatomy.input_size for scorer in scorers)), default=None),
             min(filter(None, (scorer.anatomy.output_size for scorer in scorers)), default=None),
             packed=any(scorer.plan.packing for scorer in scorers),
-            bucketed=training and any(scorer.plan.cuda_graphs for scorer in scorers),
+            min_bucket=min_bucket(self._policy.run) if bucketed else None,
         )
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:

@@ -45,12 +45,12 @@ class InputBuilder:
     input_size: int | None
     output_size: int | None
     packed: bool
-    bucketed: bool
+    min_bucket: int | None  # None leaves token counts as they are
 
     def __call__(self, batch: Mapping[str, Any]) -> ScoringInputs:
         inputs = self.read(batch)
         inputs.check_ids(self.input_size, self.output_size)
-        return inputs.packed(self.bucketed) if self.packed else inputs
+        return inputs.packed(self.min_bucket) if self.packed else inputs
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from trl_fused.data import check_tokens
 from trl_fused.inputs import Sequences, build_sequences
 from trl_fused.models import Scored, Scorer
 from trl_fused.models.passes import run_padded
-from trl_fused.models.patching import in_mode
+from trl_fused.models.patching import in_mode, without_gradients
 from trl_fused.models.weights import fingerprint, is_sharded, read_weights, reference_copy, write_weights
 from trl_fused.trainers import checkpoints
 from trl_fused.trainers.base import FusedTrainer
@@ -131,13 +131,10 @@ class ReferenceTrainer(FusedTrainer):
         # TRL keeps a copy of an adapter that was trained before under the name "ref".
         return use_adapter(model, "ref" if "ref" in model.peft_config else None)
 
-    @torch.no_grad()
+    @without_gradients()
     def _score_reference(self, model: nn.Module, step: Step) -> dict[str, Tensor]:
         assert self._reference is not None
-        scored = self._reference.score(model, step.inputs)
-        # An enclosing autocast has cached casts without gradients, and the policy may share the weights.
-        torch.clear_autocast_cache()
-        return self._reference_columns(scored, step)
+        return self._reference_columns(self._reference.score(model, step.inputs), step)
 
     def _reference_logps(self, step: Step) -> Mapping[str, Tensor]:
         if not self.precompute_ref_logps:

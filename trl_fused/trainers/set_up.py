@@ -1,17 +1,23 @@
 """Reads from a trainer what the planner needs to know of the run."""
 
 import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
 from accelerate.utils import gather_object
+from datasets import Dataset
 from transformers.trainer_utils import has_length
 
 from trl_fused.models import Request, Run
 from trl_fused.models.weights import is_sharded
 from trl_fused.trainers.batches import Reader
 
-_SAMPLED_BATCHES = 2
+_SAMPLED_BATCHES = 8
 
 
 def describe_run(trainer: Any, request: Request, read: Reader, max_length: int | None) -> Run:
@@ -19,13 +25,13 @@ def describe_run(trainer: Any, request: Request, read: Reader, max_length: int |
     _refuse_split_sequences(trainer)
     args, obstacles = trainer.args, _obstacles(trainer)
     multiple = getattr(args, "pad_to_multiple_of", None) or 1
-    may_capture = request.fused and args.device.type == "cuda" and not {"fused_head", "packing"} & set(obstacles)
+    may_pack = request.fused and not {"fused_head", "packing"} & set(obstacles)
     return Run(
         args.device,
         sharded=trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model),
         max_width=max_length and math.ceil(max_length / multiple) * multiple,
         micro_steps=_micro_steps(trainer),
-        tokens=max(gather_object([_typical_tokens(trainer, read)])) if may_capture else 0,
+        batch_tokens=gather_object(_sample_batch_tokens(trainer, read)) if may_pack else [],
         obstacles=obstacles,
     )
 
@@ -69,7 +75,25 @@ def _micro_steps(trainer: Any) -> int:
     return math.ceil(args.num_train_epochs * len(trainer.train_dataset) / (args.train_batch_size * args.world_size))
 
 
-def _typical_tokens(trainer: Any, read: Reader) -> int:
-    rows = list(islice(trainer.train_dataset, _SAMPLED_BATCHES * trainer.args.train_batch_size))
-    layout = read(trainer.data_collator(rows)).packed().layout
-    return 0 if layout is None else layout.row.input_ids.shape[1] * trainer.args.train_batch_size // len(rows)
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """A collator or a data set may draw random numbers, and must draw the same ones with the flag on and off."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+
+
+@_random_state_kept()
+def _sample_batch_tokens(trainer: Any, read: Reader) -> list[int]:
+    dataset, size = trainer.train_dataset, trainer.args.train_batch_size
+    if isinstance(dataset, Dataset):
+        # The first rows of a sorted file are not typical.
+        dataset = dataset.select(
+            random.Random(0).sample(range(len(dataset)), min(len(dataset), _SAMPLED_BATCHES * size))
+        )
+    rows = list(islice(dataset, _SAMPLED_BATCHES * size))
+    batches = (rows[start : start + size] for start in range(0, max(1, len(rows) - size + 1), size))
+    layouts = (read(trainer.data_collator(batch)).packed().layout for batch in batches)
+    return [layout.row.input_ids.shape[1] for layout in layouts if layout is not None]
