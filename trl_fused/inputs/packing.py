@@ -16,7 +16,7 @@ from trl_fused.inputs.sequences import Sequences
 
 _MIN_BUCKET = 128
 _MIN_LONGEST = 1024
-_FILLER_SEGMENT = 896
+_FILLER_SEGMENT = 896  # stays within _MIN_LONGEST when a bucket rounds up by an eighth
 
 
 @dataclass(frozen=True)

@@ -57,10 +57,6 @@ class Anatomy:
         return getattr(self.head, "out_features", None)
 
     @property
-    def has_adapters(self) -> bool:
-        return hasattr(self.model, "peft_config")
-
-    @property
     def has_virtual_tokens(self) -> bool:
         return any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values())
 

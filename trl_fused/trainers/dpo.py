@@ -64,9 +64,7 @@ class DPOTrainer(ReferenceTrainer, trl.DPOTrainer):
         return dict(zip(_COLUMNS, halves(self._sequence_logps(scored.groups[0].logps, step.sequences)), strict=True))
 
     def _losses(self, model: nn.Module, step: Step, means: Means) -> tuple[Losses, Scored]:
-        reference = self._reference_logps(step)
-        detail = Detail.COLLISION if self.use_weighting else Detail.METRICS
-        scored = self._policy.score(model, step.inputs, detail, self.aux_loss_enabled)
+        scored, reference = self._score_both(model, step, Detail.COLLISION if self.use_weighting else Detail.METRICS)
         scores, mask = scored.groups[0].map(step.real), step.real(step.sequences.loss_mask)
         ref_logps = step.real(torch.cat([reference[column] for column in _COLUMNS]).to(mask.device))
         lengths = step.real(step.sequences.completion_mask).sum(1)

@@ -69,8 +69,8 @@ class KTOTrainer(ReferenceTrainer, trl.KTOTrainer):
         return dict(zip(("ref_logps", "ref_KL_logps"), (group.logps.sum(1) for group in scored.groups), strict=False))
 
     def _losses(self, model: nn.Module, step: Step, means: Means) -> tuple[Losses, Scored]:
-        objective, reference = self._objective(), self._reference_logps(step)
-        scored = self._policy.score(model, step.inputs, Detail.METRICS, self.aux_loss_enabled)
+        objective = self._objective()
+        scored, reference = self._score_both(model, step, Detail.METRICS)
         scores, mask = scored.groups[0].map(step.real), step.real(step.sequences.loss_mask)
         logps = scores.logps.sum(1)
         ratios = logps - step.real(reference["ref_logps"].to(mask.device))

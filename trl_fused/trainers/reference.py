@@ -11,11 +11,13 @@ import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from datasets.fingerprint import Hasher
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.trainer_utils import get_last_checkpoint
 
 from trl_fused.data import check_tokens
+from trl_fused.head import Detail
 from trl_fused.inputs import Sequences, build_sequences
 from trl_fused.models import Scored, Scorer
 from trl_fused.models.passes import run_padded
@@ -125,9 +127,9 @@ class ReferenceTrainer(FusedTrainer):
         return self.model if self.ref_model is None else self.ref_model
 
     def _reference_adapter(self) -> AbstractContextManager[Any]:
-        if self.ref_model is not None or not is_peft_model(self.model):
-            return nullcontext()
         model = self._policy.anatomy.model
+        if self.ref_model is not None or not isinstance(model, PeftModel):
+            return nullcontext()
         # TRL keeps a copy of an adapter that was trained before under the name "ref".
         return use_adapter(model, "ref" if "ref" in model.peft_config else None)
 
@@ -135,6 +137,16 @@ class ReferenceTrainer(FusedTrainer):
     def _score_reference(self, model: nn.Module, step: Step) -> dict[str, Tensor]:
         assert self._reference is not None
         return self._reference_columns(self._reference.score(model, step.inputs), step)
+
+    def _score_both(self, model: nn.Module, step: Step, detail: Detail) -> tuple[Scored, Mapping[str, Tensor]]:
+        """The policy's scores and the reference's log-probs."""
+        policy = self._policy
+        # The reference goes first, while memory is free. But switching adapters off is slow on the host, and the
+        # policy's pass keeps the device busy meanwhile. A packed model draws no random numbers, so the order is free.
+        policy_first = self.ref_model is None and policy.plan.packing and not policy.run.sharded
+        reference = None if policy_first else self._reference_logps(step)
+        scored = policy.score(model, step.inputs, detail, self.aux_loss_enabled)
+        return scored, self._reference_logps(step) if reference is None else reference
 
     def _reference_logps(self, step: Step) -> Mapping[str, Tensor]:
         if not self.precompute_ref_logps:
