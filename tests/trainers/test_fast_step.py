@@ -14,6 +14,8 @@ from peft import LoraConfig, get_peft_model
 
 from trl_fused.inputs import packing
 from trl_fused.models import compiler, graphs, planner
+from trl_fused.models.anatomy import Anatomy
+from trl_fused.models.verify import Findings
 
 EVERYTHING = dict(fused_cuda_graphs=True, fused_compile=True)
 
@@ -150,6 +152,29 @@ def test_short_run_fills_its_batches_up_to_one_graph(bench, monkeypatch, short):
     trainer = bench.trainer("DPO", "fused", **settings)
     assert (most_graphs(trainer) == 1) == short and (bench.replays == 14) == short
     bench.assert_same(*(tiny.outcome(bench.trainer("DPO", path, **settings)) for path in ("fused", "unfused")))
+
+
+def test_auto_find_batch_size_can_shrink_a_short_runs_batches(bench, monkeypatch):
+    monkeypatch.setattr(planner, "_MIN_STEPS_FOR_MANY_GRAPHS", 200)
+
+    def small_device(module, inputs):
+        if inputs[0].numel() > 128:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    trainer = bench.trainer("DPO", "fused", auto_find_batch_size=True)
+    trainer.model.get_input_embeddings().register_forward_pre_hook(small_device)
+    trainer.train()
+    assert trainer.state.global_step == 8 and trainer.state.train_batch_size < 4 and trainer.plan.cuda_graphs
+
+
+def test_auto_takes_graphs_for_ten_steps_of_a_small_models_fullest_batches(bench):
+    def graphs_wanted(hidden_size):
+        with torch.device("meta"):
+            anatomy = Anatomy(tiny.model(hidden_size=hidden_size))
+        run = planner.Run(torch.device("cuda" if bench.gpu else "cpu"), micro_steps=10, batch_tokens=[16 * 1024])
+        return "cuda_graphs" not in planner.make_plan(planner.Request(), run, anatomy, Findings()).reasons
+
+    assert graphs_wanted(896) and not graphs_wanted(4096)
 
 
 def test_compiled_layers_keep_no_more_for_the_backward_pass_than_uncompiled_ones(bench):

@@ -16,7 +16,7 @@ _SECONDS_SAVED_PER_ACTIVATION = 2.8e-10
 _MIN_STEPS_FOR_GRAPHS = 5
 _MIN_STEPS_FOR_MANY_GRAPHS = 200
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
-_SHORT_RUN_MARGIN = 4  # its layers are uncompiled, and a few replays must earn back the capture
+_SHORT_RUN_MARGIN = 2  # its layers are uncompiled, and a few replays must earn back the capture
 
 
 @dataclass(frozen=True)

@@ -109,12 +109,14 @@ class FusedTrainer(Trainer):
     def _input_builder(self, training: bool) -> InputBuilder:
         scorers = self._scorers()
         bucketed = training and any(scorer.plan.cuda_graphs for scorer in scorers)
+        # Filler would undo the smaller batches that auto_find_batch_size tries.
+        smallest = 0 if self.args.auto_find_batch_size else min_bucket(self._policy.run)
         return InputBuilder(
             type(self)._read,
             min(filter(None, (scorer.anatomy.input_size for scorer in scorers)), default=None),
             min(filter(None, (scorer.anatomy.output_size for scorer in scorers)), default=None),
             packed=any(scorer.plan.packing for scorer in scorers),
-            min_bucket=min_bucket(self._policy.run) if bucketed else None,
+            min_bucket=smallest if bucketed else None,
         )
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
