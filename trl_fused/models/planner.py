@@ -12,7 +12,7 @@ from trl_fused.models.verify import Findings
 
 # Rough costs on a recent GPU; docs/architecture.md says where they come from.
 _COMPILE_SECONDS = 25
-_SECONDS_SAVED_PER_ACTIVATION = 2.8e-10
+_SECONDS_SAVED_PER_ACTIVATION = 1.4e-10
 _MIN_STEPS_FOR_GRAPHS = 5
 _MIN_STEPS_FOR_MANY_GRAPHS = 200
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
