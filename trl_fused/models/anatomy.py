@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import extract_model_from_parallel
+from peft import PeftModel
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedConfig
@@ -55,6 +56,10 @@ class Anatomy:
     @property
     def output_size(self) -> int | None:
         return getattr(self.head, "out_features", None)
+
+    @property
+    def is_peft(self) -> bool:
+        return isinstance(self.model, PeftModel)
 
     @property
     def has_virtual_tokens(self) -> bool:

@@ -145,7 +145,7 @@ class Scorer:
         if not (self.request.cuda_graphs or is_launch_bound(self.anatomy, layout.row.input_ids.shape[1])):
             graphs = None
         # With graphs, every gradient has a lasting buffer and no hooks.
-        head = replace(self._head(), adds_to_grad=graphs is not None)
+        head = self._head(adds_to_grad=graphs is not None)
 
         def forward(row: PackedRow = layout.row) -> Any:
             compiler = self._compiler if self._in_micro_step else None
@@ -172,13 +172,13 @@ class Scorer:
         with self._role():
             return head.during(forward, score)
 
-    def _head(self) -> FusedHead:
+    def _head(self, adds_to_grad: bool = False) -> FusedHead:
         assert self.findings.recipe is not None
         workspace_mib = self.request.workspace_mib
         if workspace_mib is None and self.plan.cuda_graphs:
             # Graphs keep every gradient's buffer, in the memory that a trained head would otherwise find free.
             workspace_mib = default_workspace(0) / MIB
-        return FusedHead(self.anatomy, self.findings.recipe, workspace_mib)
+        return FusedHead(self.anatomy, self.findings.recipe, workspace_mib, adds_to_grad)
 
     def _known_beforehand(self) -> Findings:
         if not self.request.fused:

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import is_peft_model
 from datasets import Dataset
 from datasets.fingerprint import Hasher
-from peft import PeftModel
 from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.trainer_utils import get_last_checkpoint
@@ -73,7 +71,7 @@ class ReferenceTrainer(FusedTrainer):
         with without_trl_head(self._trl_class, self._load_model):
             super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *more, **options)
         self._start()
-        if self.ref_model is None and self.is_fsdp_enabled and not is_peft_model(self.model):
+        if self.ref_model is None and self.is_fsdp_enabled and not self._policy.anatomy.is_peft:
             self._reference = None  # TRL has let go of a copy that only served to precompute.
         self._announce()
 
@@ -127,9 +125,9 @@ class ReferenceTrainer(FusedTrainer):
         return self.model if self.ref_model is None else self.ref_model
 
     def _reference_adapter(self) -> AbstractContextManager[Any]:
-        model = self._policy.anatomy.model
-        if self.ref_model is not None or not isinstance(model, PeftModel):
+        if self.ref_model is not None or not self._policy.anatomy.is_peft:
             return nullcontext()
+        model = self._policy.anatomy.model
         # TRL keeps a copy of an adapter that was trained before under the name "ref".
         return use_adapter(model, "ref" if "ref" in model.peft_config else None)
 

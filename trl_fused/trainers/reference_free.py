@@ -13,6 +13,7 @@ from trl_fused.head import Detail
 from trl_fused.inputs import ScoringInputs, Sequences, build_sequences, pad_to
 from trl_fused.inputs.sequences import IGNORE_INDEX
 from trl_fused.models import Scored
+from trl_fused.models.anatomy import Anatomy
 from trl_fused.objectives import CPOObjective, ORPOObjective
 from trl_fused.objectives.terms import halves
 from trl_fused.trainers.base import FusedTrainer
@@ -92,7 +93,7 @@ class ReferenceFreeTrainer(FusedTrainer):
             suffix = "labels" if self.is_encoder_decoder else "input_ids"
             columns = {"prompt_input_ids": "prompt_ids", **{f"{side}_{suffix}": f"{side}_ids" for side in _SIDES}}
             dataset = dataset.select_columns([*columns, ROW_NUMBER]).rename_columns(columns)
-        vocab_size = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        vocab_size = Anatomy(self.model).input_size
         settings = {"max_length": self.max_length, "truncation_mode": "keep_end", "vocab_size": vocab_size}
         check_tokens(dataset, name, rows_before=rows_before, **settings)
 
