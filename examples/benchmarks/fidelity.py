@@ -1,9 +1,9 @@
-"""How far bf16 takes a DPO run from the fp32 run, unfused and fused with everything on. Needs a GPU.
+"""How far bf16 takes a DPO run from the fp32 run, unfused and fused, compiled or not. Needs a GPU.
 
 python examples/benchmarks/fidelity.py lengths.csv
 
-All three runs keep fp32 weights, as TRL does by default. The distance is the root mean square over the steps.
-The exit status is 1 if the fused run is more than twice as far as the unfused one.
+All runs keep fp32 weights, as TRL does by default. The distance is the root mean square over the steps.
+The exit status is 1 if a fused run is more than twice as far as the unfused one.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import workloads
 METRICS = ("loss", "logps/chosen", "logps/rejected", "grad_norm")
 RUNS: dict[str, dict[str, Any]] = {
     "fused": {"bf16": True, "use_fused_loss": True, "fused_cuda_graphs": True, "fused_compile": True},
+    "fused-uncompiled": {"bf16": True, "use_fused_loss": True, "fused_cuda_graphs": True, "fused_compile": False},
     "unfused": {"bf16": True},
     "fp32": {"bf16": False},
 }
@@ -41,13 +42,10 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
     curves = {name: train(options, settings) for name, settings in RUNS.items()}
-    unfused, fused = ((curves[name] - curves["fp32"]).square().mean(0).sqrt() for name in ("unfused", "fused"))
-    print(
-        "\n| metric | fp32: first step | last step | unfused bf16's distance | fused bf16's | ratio |\n| --- |"
-        + " ---: |" * 5
-    )
-    for name, first, last, plain, ours in zip(
-        METRICS, curves["fp32"][0], curves["fp32"][-1], unfused, fused, strict=True
-    ):
-        print(f"| {name} | {first:.4g} | {last:.4g} | {plain:.3g} | {ours:.3g} | {ours / plain:.2f} |")
-    sys.exit(0 if (fused <= 2 * unfused).all() else 1)
+    truth = curves.pop("fp32")
+    distances = {name: (curve - truth).square().mean(0).sqrt() for name, curve in curves.items()}
+    columns = {"fp32: first step": truth[0], "fp32: last step": truth[-1], **distances}
+    print(f"\n| metric | {' | '.join(columns)} |\n| --- |" + " ---: |" * len(columns))
+    for name, *cells in zip(METRICS, *columns.values(), strict=True):
+        print(f"| {name} | {' | '.join(f'{cell:.4g}' for cell in cells)} |")
+    sys.exit(0 if all((distance <= 2 * distances["unfused"]).all() for distance in distances.values()) else 1)

@@ -177,6 +177,15 @@ def test_auto_takes_graphs_for_ten_steps_of_a_small_models_fullest_batches(bench
     assert graphs_wanted(896) and not graphs_wanted(4096)
 
 
+def test_auto_waits_longer_to_compile_layers_that_the_kernels_cover(bench):
+    def compiles(model, micro_steps):
+        run = planner.Run(torch.device("cuda" if bench.gpu else "cpu"), micro_steps=micro_steps, batch_tokens=[2**20])
+        return planner.make_plan(planner.Request(), run, Anatomy(model), Findings()).compile
+
+    assert compiles(tiny.model(), 20_000) and not compiles(tiny.model(), 5_000)
+    assert compiles(tiny.model("gemma"), 5_000) and compiles(get_peft_model(tiny.model(), lora()), 5_000)
+
+
 def test_compiled_layers_keep_no_more_for_the_backward_pass_than_uncompiled_ones(bench):
     def saved_activations(compiled):
         trainer = bench.trainer("DPO", "fused", fused_compile=compiled, fused_cuda_graphs=False, max_steps=1)

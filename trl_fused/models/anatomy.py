@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from trl_fused.models.norms import usual_norms
+from trl_fused.models.layer_parts import Candidates, find_candidates
 from trl_fused.models.patching import forward_name
 
 
@@ -37,9 +37,8 @@ class Anatomy:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     @cached_property
-    def norms(self) -> dict[nn.Module, list[nn.Module]]:
-        """Each layer's norms for which PyTorch has a kernel."""
-        return {layer: usual_norms(layer) for layer in self.layers}
+    def layer_parts(self) -> dict[nn.Module, Candidates]:
+        return {layer: find_candidates(layer) for layer in self.layers}
 
     @cached_property
     def configs(self) -> list[Any]:

@@ -13,7 +13,7 @@ from trl_fused.inputs import PackedRow
 from trl_fused.models.anatomy import Anatomy
 from trl_fused.models.attention import Audit, packed_attention, packed_masks
 from trl_fused.models.compiler import LayerCompiler
-from trl_fused.models.norms import norm_kernels
+from trl_fused.models.layer_kernels import layer_kernels
 from trl_fused.models.patching import forward_name, replaced, replaced_forward
 
 
@@ -66,7 +66,7 @@ def _run_layer(
     if compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=inside):
         forward, saver = partial(compiler.run, forward, inside), None if inside else saver
     else:
-        forward = norm_kernels(anatomy.norms[layer])(forward)
+        forward = layer_kernels(anatomy.layer_parts[layer])(forward)
     if saver is None:
         return forward(*args, **kwargs)
 

@@ -7,12 +7,14 @@ import torch
 
 from trl_fused.head import backend_for
 from trl_fused.models.anatomy import Anatomy
+from trl_fused.models.layer_parts import takes_every_kernel
 from trl_fused.models.plan import LABELS, Plan, unfused
 from trl_fused.models.verify import Findings
 
 # Rough costs on a recent GPU; docs/architecture.md says where they come from.
 _COMPILE_SECONDS = 25
 _SECONDS_SAVED_PER_ACTIVATION = 1.4e-10
+_SECONDS_SAVED_BEYOND_KERNELS = 3e-11
 _MIN_STEPS_FOR_GRAPHS = 5
 _MIN_STEPS_FOR_MANY_GRAPHS = 200
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
@@ -97,6 +99,9 @@ def _not_worth(feature: str, run: Run, anatomy: Anatomy) -> str | None:
         return None if is_launch_bound(anatomy, tokens) else "the batches are too large to gain from them"
     if feature == "compile":
         activations = run.micro_steps * run.tokens * len(anatomy.layers) * anatomy.config.hidden_size
-        if activations * _SECONDS_SAVED_PER_ACTIVATION < _COMPILE_SECONDS:
+        # The layer kernels leave little to fuse, unless adapters add operations of their own.
+        covered = not anatomy.is_peft and all(map(takes_every_kernel, anatomy.layer_parts.values()))
+        saving = _SECONDS_SAVED_BEYOND_KERNELS if covered else _SECONDS_SAVED_PER_ACTIVATION
+        if activations * saving < _COMPILE_SECONDS:
             return "the run is too short to earn back compiling"
     return None

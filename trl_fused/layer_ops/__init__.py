@@ -1,0 +1,1 @@
+"""RMS norm, rotary embedding and SwiGLU in one Triton kernel each. Importing its modules needs Triton."""
