@@ -3,6 +3,15 @@
 from trl_fused.head.api import linear_logps
 from trl_fused.head.function import backend_for, score_hidden
 from trl_fused.head.reference import score_logits
-from trl_fused.head.types import Detail, LogitTransform, TokenScores
+from trl_fused.head.types import FLOATS, Detail, LogitTransform, TokenScores
 
-__all__ = ["Detail", "LogitTransform", "TokenScores", "backend_for", "linear_logps", "score_hidden", "score_logits"]
+__all__ = [
+    "FLOATS",
+    "Detail",
+    "LogitTransform",
+    "TokenScores",
+    "backend_for",
+    "linear_logps",
+    "score_hidden",
+    "score_logits",
+]

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from trl_fused.head.function import score_hidden
-from trl_fused.head.types import Detail, LogitTransform, TokenScores
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from trl_fused.head.types import FLOATS, Detail, LogitTransform, TokenScores
 
 
 def linear_logps(
@@ -94,7 +92,7 @@ def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor
             raise ValueError(f"{name} is on device {tensor.device} and hidden on {hidden.device}; move them to one.")
         if hasattr(tensor, "full_tensor"):
             raise ValueError(f"{name} is sharded (a DTensor); pass {name}.full_tensor().")
-        if tensor is not targets and tensor.dtype not in _FLOATS:
+        if tensor is not targets and tensor.dtype not in FLOATS:
             raise ValueError(f"{name} must have dtype bfloat16, float16 or float32; got {tensor.dtype}.")
 
 

@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-import torch
 from accelerate.utils import extract_model_from_parallel
 from peft import PeftModel
 from peft.utils import ModulesToSaveWrapper
@@ -11,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trl_fused.head import FLOATS
 from trl_fused.models.layer_parts import Candidates, find_candidates
 from trl_fused.models.patching import forward_name
 
@@ -74,5 +74,5 @@ def _is_plain_linear(module: Any) -> bool:
     return (
         forward is nn.Linear.forward
         and type(module.weight).__name__ in ("Parameter", "Tensor", "DTensor")
-        and module.weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and module.weight.dtype in FLOATS
     )

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trl_fused.head import backend_for
+from trl_fused.head import FLOATS, backend_for
 from trl_fused.models import layer_parts
 from trl_fused.models.patching import replaced
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_NORM = 16_384  # one program holds a whole row
 
 
@@ -67,7 +66,7 @@ def _fit(*tensors: Any) -> bool:
     # A layer that its user compiled fuses these itself.
     return not torch.compiler.is_compiling() and all(
         type(each) in (Tensor, nn.Parameter)
-        and each.dtype in _FLOATS
+        and each.dtype in FLOATS
         and each.numel() > 0
         and each.device == tensors[0].device
         and _runs_triton(each.device)
