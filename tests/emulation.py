@@ -6,7 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trl_fused.models import attention, compiler, graphs, planner
+from trl_fused.plan import planner
+from trl_fused.runtime import attention, compiler, graphs
 
 
 def segments(query, key, query_starts, key_starts, scale, window_size_left):

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_fused.data import load_preferences as load_preferences
-    from trl_fused.head import linear_logps as linear_logps
+    from trl_fused.kernels.head import linear_logps as linear_logps
     from trl_fused.losses import FusedLinearCPOLoss as FusedLinearCPOLoss
     from trl_fused.losses import FusedLinearDPOLoss as FusedLinearDPOLoss
     from trl_fused.losses import FusedLinearKTOLoss as FusedLinearKTOLoss
     from trl_fused.losses import FusedLinearORPOLoss as FusedLinearORPOLoss
     from trl_fused.losses import FusedLinearSimPOLoss as FusedLinearSimPOLoss
-    from trl_fused.models import concatenated_forward as concatenated_forward
+    from trl_fused.runtime.forward import concatenated_forward as concatenated_forward
     from trl_fused.trainers.cpo import CPOConfig as CPOConfig
     from trl_fused.trainers.cpo import CPOTrainer as CPOTrainer
     from trl_fused.trainers.dpo import DPOConfig as DPOConfig
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command answers at once and the loss modules never import TRL.
 _HOMES = {
     "load_preferences": "data",
-    "linear_logps": "head",
+    "linear_logps": "kernels.head",
     "FusedLinearCPOLoss": "losses",
     "FusedLinearDPOLoss": "losses",
     "FusedLinearKTOLoss": "losses",
     "FusedLinearORPOLoss": "losses",
     "FusedLinearSimPOLoss": "losses",
-    "concatenated_forward": "models",
+    "concatenated_forward": "runtime.forward",
     "CPOConfig": "trainers.cpo",
     "CPOTrainer": "trainers.cpo",
     "DPOConfig": "trainers.dpo",

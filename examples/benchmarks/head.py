@@ -16,7 +16,7 @@ from torch import Tensor
 from trl.kernels import ChunkedLogProbFunction
 
 from trl_fused import linear_logps
-from trl_fused.head import Detail, score_hidden
+from trl_fused.kernels.head import Detail, score_hidden
 
 Head = Callable[[Tensor, Tensor, Tensor], Tensor]
 Result = tuple[Tensor | None, tuple[Tensor, ...]]  # log-probs and gradients

@@ -130,7 +130,7 @@ def test_fused_run_is_reported_when_the_unfused_one_is_out_of_memory(flags, monk
     def out_of_memory(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("trl_fused.models.scorer.score_output", out_of_memory)
+    monkeypatch.setattr("trl_fused.runtime.scorer.score_output", out_of_memory)
     monkeypatch.setattr(
         compare, "_run", lambda variant, folder, flags: contestant.main(variant, folder, flags[0], flags[1:])
     )

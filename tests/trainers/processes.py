@@ -11,7 +11,7 @@ from peft import LoraConfig
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from trl_fused.models.weights import read_weights
+from trl_fused.model.weights import read_weights
 
 # 13 rows leave the second process without a real row in the last batch. In batches of two, a KTO process often has one
 # label only.

@@ -12,10 +12,11 @@ from accelerate.state import AcceleratorState
 from datasets import concatenate_datasets
 from peft import LoraConfig, get_peft_model
 
-from trl_fused.inputs import packing
-from trl_fused.models import compiler, graphs, planner
-from trl_fused.models.anatomy import Anatomy
-from trl_fused.models.verify import Findings
+from trl_fused.batch import packing
+from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan import planner
+from trl_fused.runtime import compiler, graphs
+from trl_fused.runtime.check import Findings
 
 EVERYTHING = dict(fused_cuda_graphs=True, fused_compile=True)
 

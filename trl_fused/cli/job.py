@@ -11,7 +11,7 @@ from transformers import AutoConfig
 import trl_fused
 from trl_fused.cli.flags import Job, say
 from trl_fused.cli.source import FileArguments, load_source
-from trl_fused.models.plan import describe
+from trl_fused.plan.plan import describe
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500
 

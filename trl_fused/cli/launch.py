@@ -10,7 +10,7 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 
 from trl_fused.cli.flags import Job
-from trl_fused.trainers.trl_internals import resolve_accelerate_config_argument
+from trl_fused.compat.trl import resolve_accelerate_config_argument
 
 
 def launcher_for(job: Job) -> list[str] | None:

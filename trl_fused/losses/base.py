@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from trl_fused.head import Detail, LogitTransform, TokenScores
-from trl_fused.head.api import check_settings, checked_scores
-from trl_fused.head.workspace import MIB, default_workspace
+from trl_fused.kernels.head import Detail, LogitTransform, TokenScores
+from trl_fused.kernels.head.api import check_settings, checked_scores
+from trl_fused.kernels.head.workspace import MIB, default_workspace
 from trl_fused.objectives.terms import require_choice
 
 

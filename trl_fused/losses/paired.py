@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_fused.head import Detail
+from trl_fused.kernels.head import Detail
 from trl_fused.losses.base import FusedLinearLoss, LossOutput, count_rows, per_example
 from trl_fused.objectives import CPOObjective, DPOObjective, ORPOObjective, PairTerms
 from trl_fused.objectives.terms import halves

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from trl_fused.head import Detail
-from trl_fused.inputs import Sequences, join_prompts, to_device
-from trl_fused.models import Plan, Request, Scored, Scorer
-from trl_fused.models.anatomy import Anatomy
-from trl_fused.models.forward import inputs_for, scorer_for, summarize
-from trl_fused.models.patching import replaced
-from trl_fused.models.planner import min_bucket
+from trl_fused.batch import Sequences, join_prompts, to_device
+from trl_fused.compat.patching import replaced
+from trl_fused.kernels.head import Detail
+from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan.plan import Plan
+from trl_fused.plan.planner import Request, min_bucket
+from trl_fused.runtime.forward import inputs_for, scorer_for, summarize
+from trl_fused.runtime.scorer import Scored, Scorer
+from trl_fused.step.metrics import Means, NanFilter
+from trl_fused.step.step import Losses, Step
 from trl_fused.trainers.batches import Batch, BatchCollator, InputBuilder, Reader
 from trl_fused.trainers.config import read_request
-from trl_fused.trainers.metrics import Means, NanFilter
 from trl_fused.trainers.set_up import describe_run, first_objection
-from trl_fused.trainers.step import Losses, Step
 
 logger = logging.getLogger("trl_fused")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_fused.inputs import ScoringInputs, to_device
+from trl_fused.batch import ScoringInputs, to_device
 
 Reader = Callable[[Mapping[str, Any]], ScoringInputs]
 

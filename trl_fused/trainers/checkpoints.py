@@ -6,12 +6,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import Trainer
+from transformers.trainer_utils import get_last_checkpoint
 
-from trl_fused.models.weights import read_weights, write_weights
+from trl_fused.model.weights import read_weights, write_weights
 
 FORMAT_VERSION = 1
 _STATE = "trl_fused_state.json"
@@ -62,3 +65,22 @@ def load_state(folder: Path, synced_reference: nn.Module | None, sync_steps: int
     elif synced_reference is not None and progress["global_step"] >= sync_steps:
         warnings.warn(f"{folder} holds no synced reference model, so the reference starts afresh.", stacklevel=2)
     return int(num_tokens)
+
+
+class ResumableReference(Trainer):
+    """Saves and restores the token count and a synced reference, for DPO and KTO."""
+
+    def _synced_reference(self) -> nn.Module | None:
+        return self.ref_model if self.args.sync_ref_model else None
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # Ours come first: the trainer's state, written last, marks a checkpoint as whole.
+        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
+        save_state(folder, self._add_up_tokens(), self._synced_reference(), self.args.should_save)
+        super()._save_checkpoint(model, trial)
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        if folder:
+            self._resume_tokens(load_state(Path(str(folder)), self._synced_reference(), self.args.ref_model_sync_steps))
+        return super().train(resume_from_checkpoint, *args, **kwargs)

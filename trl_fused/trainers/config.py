@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trl_fused.models import Request
+from trl_fused.plan.planner import Request
 
 if TYPE_CHECKING:
     Switch = bool | str

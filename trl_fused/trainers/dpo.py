@@ -8,15 +8,15 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from trl_fused.head import Detail
-from trl_fused.inputs import ScoringInputs, Sequences
-from trl_fused.models import Scored
+from trl_fused.batch import ScoringInputs, Sequences
+from trl_fused.kernels.head import Detail
 from trl_fused.objectives import DPOObjective
 from trl_fused.objectives.terms import halves
+from trl_fused.runtime.scorer import Scored
+from trl_fused.step.metrics import Means
+from trl_fused.step.step import Losses, Step, log_pairs
 from trl_fused.trainers.config import FusedFields
-from trl_fused.trainers.metrics import Means
 from trl_fused.trainers.reference import ReferenceTrainer, read_sequences
-from trl_fused.trainers.step import Losses, Step, log_pairs
 
 _COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
 

@@ -8,16 +8,16 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from trl_fused.head import Detail
-from trl_fused.inputs import ScoringInputs
-from trl_fused.models import Scored
-from trl_fused.models.patching import replaced
+from trl_fused.batch import ScoringInputs
+from trl_fused.compat.patching import replaced
+from trl_fused.kernels.head import Detail
 from trl_fused.objectives import KTOObjective
+from trl_fused.runtime.scorer import Scored
+from trl_fused.step.metrics import Means
+from trl_fused.step.step import Losses, Step
 from trl_fused.trainers.config import FusedFields
 from trl_fused.trainers.kl_partners import VisionCollator, spare_completions, with_kl_partners
-from trl_fused.trainers.metrics import Means
 from trl_fused.trainers.reference import ReferenceTrainer, read_sequences
-from trl_fused.trainers.step import Losses, Step
 
 
 @dataclass

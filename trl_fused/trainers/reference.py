@@ -3,8 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -12,23 +11,21 @@ from datasets import Dataset
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-from transformers.trainer_utils import get_last_checkpoint
 
-from trl_fused.data import check_tokens
-from trl_fused.head import Detail
-from trl_fused.inputs import Sequences, build_sequences
-from trl_fused.models import Scored, Scorer
-from trl_fused.models.passes import run_padded
-from trl_fused.models.patching import in_mode, without_gradients
-from trl_fused.models.weights import fingerprint, is_sharded, read_weights, reference_copy, write_weights
-from trl_fused.trainers import checkpoints
+from trl_fused.batch import Sequences, build_sequences
+from trl_fused.compat.patching import in_mode, without_gradients
+from trl_fused.compat.trl import get_config_model_id, prepare_deepspeed, use_adapter, without_trl_head
+from trl_fused.kernels.head import Detail
+from trl_fused.model.weights import fingerprint, is_sharded, read_weights, reference_copy, write_weights
+from trl_fused.runtime.padded import run_padded
+from trl_fused.runtime.scorer import Scored, Scorer
+from trl_fused.step.step import Step
 from trl_fused.trainers.base import FusedTrainer
 from trl_fused.trainers.batches import BatchCollator
+from trl_fused.trainers.checkpoints import ResumableReference
 from trl_fused.trainers.precompute import with_reference_logps
-from trl_fused.trainers.row_checks import checked, checked_and_numbered, for_each, unnumbered
+from trl_fused.trainers.row_checks import CheckedTokens
 from trl_fused.trainers.set_up import first_objection
-from trl_fused.trainers.step import Step
-from trl_fused.trainers.trl_internals import get_config_model_id, prepare_deepspeed, use_adapter, without_trl_head
 
 _TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
 
@@ -42,7 +39,7 @@ def read_sequences(batch: Mapping[str, Any], prefix: str = "") -> Sequences:
     return build_sequences(*(batch[prefix + key] for key in _TOKEN_KEYS), keep_width=True, extras=extras)
 
 
-class ReferenceTrainer(FusedTrainer):
+class ReferenceTrainer(CheckedTokens, ResumableReference, FusedTrainer):
     _trl_class: ClassVar[type]
     _config_class: ClassVar[type]
     _precompute_engine: Any
@@ -61,12 +58,7 @@ class ReferenceTrainer(FusedTrainer):
         if args is None:
             name = model if isinstance(model, str) else get_config_model_id(model.config)
             args = self._config_class(f"{name.split('/')[-1]}-{self._name}")
-        # TRL leaves rows with images to the collator, so they never reach _prepare_dataset.
-        if train_dataset is not None and {"image", "images"} & set(next(iter(train_dataset), ())):
-            check = partial(checked, paired=self._sides == 2)
-            train_dataset, eval_dataset = check(train_dataset, "train"), for_each(eval_dataset, "eval", check)
         self._own_reference = ref_model is None
-        self._token_checks: list[Callable[..., None]] = []
         self._tokens_seen = 0  # by this process, since they were last added up
         with without_trl_head(self._trl_class, self._load_model):
             super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *more, **options)
@@ -119,7 +111,7 @@ class ReferenceTrainer(FusedTrainer):
             if self._own_reference:
                 self._reference.adopt(policy.findings)
             self._reference.verify(model)
-        self._run_token_checks()
+        self._check_against_model()
 
     def _reference_model(self) -> nn.Module:
         return self.model if self.ref_model is None else self.ref_model
@@ -189,30 +181,6 @@ class ReferenceTrainer(FusedTrainer):
     def _reference_fingerprint(self) -> str:
         return fingerprint(self._reference_model())
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        rows = checked_and_numbered(dataset, dataset_name, paired=self._sides == 2)
-        tokenized = super()._prepare_dataset(rows, processing_class, args, dataset_name)
-        if isinstance(tokenized, Dataset):
-            unpaired = self._sides == 1 and "chosen" in rows.column_names
-            check = partial(
-                check_tokens,
-                tokenized,
-                dataset_name,
-                rows_before=len(rows) * (2 if unpaired else 1),
-                max_length=args.max_length,
-                truncation_mode=getattr(args, "truncation_mode", "keep_start"),
-            )
-            self._token_checks.append(check)
-            # During __init__ the model's vocabulary is known only later.
-            if len(tokenized) == 0 or "_policy" in vars(self):
-                self._run_token_checks()
-        return unnumbered(tokenized)
-
-    def _run_token_checks(self) -> None:
-        checks, self._token_checks = self._token_checks, []
-        for check in checks:
-            check(vocab_size=self._policy.anatomy.input_size if "_policy" in vars(self) else None)
-
     def _compute_loss(self, model: nn.Module, inputs: Mapping[str, Any], return_outputs: bool) -> Any:
         loss = self._loss(model, inputs)
         if not return_outputs:
@@ -233,6 +201,9 @@ class ReferenceTrainer(FusedTrainer):
         self._tokens_seen = 0
         return self._total_train_tokens
 
+    def _resume_tokens(self, total: int) -> None:
+        self._tokens_seen, self._total_train_tokens = 0, total
+
     def _pop_metrics(self, mode: str) -> dict[str, float]:
         metrics = super()._pop_metrics(mode)
         return metrics and {**metrics, "num_tokens": float(self._add_up_tokens())}
@@ -248,21 +219,3 @@ class ReferenceTrainer(FusedTrainer):
 
     def _router_weight(self) -> float:
         return self.router_aux_loss_coef
-
-    def _synced_reference(self) -> nn.Module | None:
-        return self.ref_model if self.args.sync_ref_model else None
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        # Ours come first: the trainer's state, written last, marks a checkpoint as whole.
-        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
-        checkpoints.save_state(folder, self._add_up_tokens(), self._synced_reference(), self.args.should_save)
-        super()._save_checkpoint(model, trial)
-
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        if folder:
-            self._tokens_seen = 0
-            self._total_train_tokens = checkpoints.load_state(
-                Path(str(folder)), self._synced_reference(), self.args.ref_model_sync_steps
-            )
-        return super().train(resume_from_checkpoint, *args, **kwargs)

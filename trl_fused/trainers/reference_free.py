@@ -4,22 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from datasets import Dataset
 from torch import Tensor, nn
 from transformers import Trainer
 
-from trl_fused.data import ROW_NUMBER, check_tokens
-from trl_fused.head import Detail
-from trl_fused.inputs import ScoringInputs, Sequences, build_sequences, pad_to
-from trl_fused.inputs.sequences import IGNORE_INDEX
-from trl_fused.models import Scored
-from trl_fused.models.anatomy import Anatomy
+from trl_fused.batch import ScoringInputs, Sequences, build_sequences, pad_to
+from trl_fused.batch.sequences import IGNORE_INDEX
+from trl_fused.kernels.head import Detail
 from trl_fused.objectives import CPOObjective, ORPOObjective
 from trl_fused.objectives.terms import halves
+from trl_fused.runtime.scorer import Scored
+from trl_fused.step.metrics import Means
+from trl_fused.step.step import Losses, Step, log_pairs
 from trl_fused.trainers.base import FusedTrainer
-from trl_fused.trainers.metrics import Means
-from trl_fused.trainers.row_checks import checked_and_numbered, unnumbered
-from trl_fused.trainers.step import Losses, Step, log_pairs
+from trl_fused.trainers.row_checks import CheckedLabels
 
 _SIDES = ("chosen", "rejected")
 
@@ -35,40 +32,13 @@ def read_labelled_pairs(batch: Mapping[str, Any], score_chosen_prompt: bool = Fa
     return ScoringInputs([build_sequences(ids, mask, labels != IGNORE_INDEX, score_prompt=chosen)])
 
 
-def _both_answered(chosen_labels: list[int], rejected_labels: list[int]) -> bool:
-    return all(max(labels, default=IGNORE_INDEX) != IGNORE_INDEX for labels in (chosen_labels, rejected_labels))
-
-
-class ReferenceFreeTrainer(FusedTrainer):
+class ReferenceFreeTrainer(CheckedLabels, FusedTrainer):
     """An encoder-decoder model takes TRL's own step."""
 
-    def __init__(
-        self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        *more: Any,
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         if args is None:
             raise ValueError(f"{type(self).__name__} needs args, a {self._name}Config.")
-        given = {"train": train_dataset, "eval": eval_dataset}
-        for name, dataset in given.items():
-            if dataset is not None and not isinstance(dataset, Dataset):
-                raise ValueError(f"The {name} dataset is a {type(dataset).__name__}; {self._name} needs a Dataset.")
-        rows = {
-            name: checked_and_numbered(dataset, name, True) for name, dataset in given.items() if dataset is not None
-        }
-        super().__init__(model, args, data_collator, rows.get("train"), rows.get("eval"), *more, **options)
-        for name, dataset in rows.items():
-            # Older releases of TRL keep rows whose prompt leaves no room for an answer.
-            labels = [f"{side}_labels" for side in _SIDES]
-            tokenized = getattr(self, f"{name}_dataset")
-            tokenized = tokenized.filter(_both_answered, input_columns=labels) if len(tokenized) else tokenized
-            self._check_tokens(tokenized, name, len(dataset))
-            setattr(self, f"{name}_dataset", unnumbered(tokenized))
+        super().__init__(model, args, *more, **options)
         self._objective()
         self._start()
         self._announce()
@@ -86,16 +56,6 @@ class ReferenceFreeTrainer(FusedTrainer):
 
     def _max_length(self) -> int | None:
         return self.max_length
-
-    def _check_tokens(self, dataset: Dataset, name: str, rows_before: int) -> None:
-        if len(dataset):
-            # These are whole sequences, cut to length. A prompt put before both changes nothing that is checked.
-            suffix = "labels" if self.is_encoder_decoder else "input_ids"
-            columns = {"prompt_input_ids": "prompt_ids", **{f"{side}_{suffix}": f"{side}_ids" for side in _SIDES}}
-            dataset = dataset.select_columns([*columns, ROW_NUMBER]).rename_columns(columns)
-        vocab_size = Anatomy(self.model).input_size
-        settings = {"max_length": self.max_length, "truncation_mode": "keep_end", "vocab_size": vocab_size}
-        check_tokens(dataset, name, rows_before=rows_before, **settings)
 
     def _losses(self, model: nn.Module, step: Step, means: Means) -> tuple[Losses, Scored]:
         scored = self._policy.score(model, step.inputs, Detail.METRICS, self.aux_loss_enabled)

@@ -13,8 +13,8 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers.trainer_utils import has_length
 
-from trl_fused.models import Request, Run
-from trl_fused.models.weights import is_sharded
+from trl_fused.model.weights import is_sharded
+from trl_fused.plan.planner import Request, Run
 from trl_fused.trainers.batches import Reader
 
 _SAMPLED_BATCHES = 8

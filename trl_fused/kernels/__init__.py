@@ -1,0 +1,1 @@
+"""Kernels and their plain twins. This package knows tensors only."""

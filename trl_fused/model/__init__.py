@@ -1,0 +1,1 @@
+"""What a model is made of: its head, layers, mixers, adapters and weights."""

@@ -1,0 +1,1 @@
+"""What is switched on for a run, and why anything is off."""

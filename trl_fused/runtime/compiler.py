@@ -1,0 +1,111 @@
+"""Compiles decoder layers. Layers of one class share their compiled code."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from trl_fused.compat.patching import without_gradients
+from trl_fused.plan.plan import describe
+from trl_fused.runtime.attention import PackedMask
+
+# Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
+COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
+_DYNAMO_SETTINGS = {
+    "recompile_limit": 64,
+    "optimize_ddp": False,  # it would cut one layer's graph at DDP's bucket edges
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # attention sets a context variable, and resets it
+}
+_TOLERANCE = 0.05
+
+
+def _call(forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if recompute:
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+    return forward(*args, **kwargs)
+
+
+class LayerCompiler:
+    """Tries each kind of layer call once, forward and backward, and gives up for good at the first failure."""
+
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self._compiled = torch.compile(_call, fullgraph=True, **COMPILE_OPTIONS)
+        self._on_failure = on_failure
+        self._tried: set[tuple[Any, ...]] = set()
+        self._failed = False
+
+    def accepts(
+        self,
+        layer: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        recompute: bool,
+    ) -> bool:
+        inputs = tree_leaves((args, kwargs))
+        shapes = [(item.window, item.row.longest) for item in inputs if isinstance(item, PackedMask)]
+        flows = [isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled() for item in inputs]
+        kind = (type(layer), torch.is_grad_enabled(), recompute, *shapes, *flows)
+        if not self._failed and kind not in self._tried:
+            self._tried.add(kind)
+            try:
+                self._try(layer, forward, args, kwargs, recompute)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._fail(error)
+        return not self._failed
+
+    def run(self, forward: Callable[..., Any], recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._run(forward, recompute, args, kwargs)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            self._fail(error)
+            return forward(*args, **kwargs)
+
+    def _run(self, forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            # Checkpointing makes embeddings require a gradient even here, which would compile the first layer apart.
+            args = tuple(item.detach() if isinstance(item, Tensor) else item for item in args)
+        _mark_token_dimensions(tree_leaves((args, kwargs)))
+        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+            return self._compiled(forward, recompute, args, kwargs)
+
+    def _try(
+        self,
+        layer: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        recompute: bool,
+    ) -> None:
+        with without_gradients():
+            expected = tree_leaves(forward(*args, **kwargs))[0].float()
+        args = tuple(
+            item.detach().requires_grad_(item.requires_grad) if isinstance(item, Tensor) else item for item in args
+        )
+        actual = tree_leaves(self._run(forward, recompute, args, kwargs))[0]
+        if (actual - expected).norm() > _TOLERANCE * expected.norm():
+            raise RuntimeError("the compiled layer's output differs from the layer's own")
+        if actual.requires_grad:
+            leaves = [leaf for leaf in (*args, *layer.parameters()) if isinstance(leaf, Tensor) and leaf.requires_grad]
+            torch.autograd.grad(actual, leaves, torch.ones_like(actual), allow_unused=True)
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failed:
+            self._failed = True
+            self._on_failure(f"compiling failed: {describe(error)}")
+
+
+def _mark_token_dimensions(inputs: list[Any]) -> None:
+    """Only the token count varies. With every size and number symbolic, compiling takes several times as long."""
+    for row in (item.row for item in inputs if isinstance(item, PackedMask)):
+        for index in (row.key_tokens, row.own_keys, row.shared_keys, row.query_starts, row.key_starts):
+            torch._dynamo.maybe_mark_dynamic(index, 0)
+        for tensor in inputs:
+            if isinstance(tensor, Tensor) and tensor.ndim > 1 and tensor.shape[:2] == row.input_ids.shape:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)

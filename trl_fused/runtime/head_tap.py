@@ -1,0 +1,80 @@
+"""Takes the head's input out of a model's own forward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from trl_fused.compat.patching import forward_name, replaced_forward
+from trl_fused.kernels.head import Detail, LogitTransform, TokenScores, score_hidden, score_logits
+from trl_fused.kernels.head.workspace import MIB, default_workspace
+from trl_fused.model.anatomy import Anatomy
+
+# The logits, their float32 copy, the log-softmax, and the gradients of the last two.
+_BYTES_PER_LOGIT = 20
+
+
+@dataclass(frozen=True)
+class LogitRecipe:
+    """How a model makes logits of its head's output: it keeps `vocab_size` of the `width` columns, and transforms."""
+
+    transform: LogitTransform
+    vocab_size: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The head module that the model was about to call."""
+
+    module: Any
+    forward: Callable[[Tensor], Tensor]
+    is_linear: bool
+
+    def score(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        recipe: LogitRecipe,
+        detail: Detail,
+        workspace_mib: float | None,
+        adds_to_grad: bool,
+    ) -> TokenScores:
+        if self.is_linear:
+            weight, bias = self.module.weight, self.module.bias
+            if recipe.vocab_size < recipe.width:
+                weight, bias = weight[: recipe.vocab_size], None if bias is None else bias[: recipe.vocab_size]
+            hidden, targets = hidden.to(weight.device), targets.to(weight.device)
+            return score_hidden(
+                hidden, weight, targets, bias, recipe.transform, detail, workspace_mib, adds_to_grad=adds_to_grad
+            )
+
+        def score_rows(rows: Tensor, row_targets: Tensor) -> TokenScores:
+            logits = recipe.transform(self.forward(rows)[:, : recipe.vocab_size].float())
+            return score_logits(logits, row_targets.to(logits.device), detail)
+
+        workspace = default_workspace(0) if workspace_mib is None else workspace_mib * MIB
+        size = max(1, int(min(workspace / (_BYTES_PER_LOGIT * recipe.width), len(hidden))))
+        run = partial(checkpoint, score_rows, use_reentrant=False) if torch.is_grad_enabled() else score_rows
+        return TokenScores.cat([run(*chunk) for chunk in zip(hidden.split(size), targets.split(size), strict=True)])
+
+
+@contextmanager
+def tapped_head(anatomy: Anatomy, stand_in: Callable[[Projection, Tensor], Tensor]) -> Iterator[None]:
+    """Calls `stand_in` in place of the head's forward. The head's hooks still fire, so sharded weights are whole."""
+    assert anatomy.head is not None
+    with ExitStack() as stack:
+        for module in anatomy.projections or [anatomy.head]:
+            projection = Projection(module, getattr(module, forward_name(module)), bool(anatomy.projections))
+            stack.enter_context(replaced_forward(module, partial(stand_in, projection)))
+        yield
+
+
+def zero_from(tensor: Tensor) -> Tensor:
+    """A float32 zero that autograd takes to depend on `tensor`."""
+    return tensor[..., :0].sum(dtype=torch.float32)
