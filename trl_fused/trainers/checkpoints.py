@@ -67,7 +67,11 @@ def load_state(folder: Path, synced_reference: nn.Module | None, sync_steps: int
     return int(num_tokens)
 
 
-class ResumableReference(Trainer):
+class Resumable(Trainer):
+    """What all four trainers do about checkpoints."""
+
+
+class ResumableReference(Resumable):
     """Saves and restores the token count and a synced reference, for DPO and KTO."""
 
     def _synced_reference(self) -> nn.Module | None:
