@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trl_fused.data.survey import Model
 
 _MAX_LENGTH = 1024  # the default of TRL's configs
+_FILE_FLAGS = [field for field in fields(FileArguments) if field.name not in ("eval_dataset_name", "keep_columns")]
 
 
 def main(argv: list[str]) -> int:
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> int:
 
     if args.export is not None:
         check_target(args.export)
-    flags = FileArguments(**{field.name: getattr(args, field.name) for field in fields(FileArguments)})
+    flags = FileArguments(**{field.name: getattr(args, field.name) for field in _FILE_FLAGS})
     loaded = read_split(args.file, flags, config=args.dataset_config, split=args.split)
     if args.model_name_or_path is not None and set(IMAGE_COLUMNS) & set(loaded.placed.column_names):
         raise ValueError(f"{args.file} has images, whose tokens check cannot count. Leave out --model_name_or_path.")
@@ -65,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     option("trust_remote_code", action="store_true", help="Let the model run its own tokenizer and config code.")
     option("dataset_config", metavar="NAME", help="The configuration of a data set on the hub.")
     option("split", default="train", metavar="NAME", help="The split of a folder or a hub data set (default: train).")
-    for field in fields(FileArguments):
+    for field in _FILE_FLAGS:
         if field.name == "as_chat":
             option(field.name, action="store_true", **field.metadata)
         elif field.name == "label_threshold":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
+    from trl_fused.cli.flags import Job
     from trl_fused.data.load import Loaded, Options
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".xlsx", ".xls", ".arrow")
@@ -35,6 +36,32 @@ class FileArguments:
         default=False,
         metadata={"help": "Make plain text a user's message and an assistant's answer, so the chat template applies."},
     )
+    keep_columns: list[str] = field(
+        default_factory=list, metadata={"help": "Columns of your own, such as an id, to carry along with the rows."}
+    )
+    eval_dataset_name: str | None = field(
+        default=None, metadata={"help": "Evaluate on this file, folder or data set on the hub."}
+    )
+
+
+def load_splits(job: Job, splits: Collection[str]) -> dict[str, Dataset | IterableDataset]:
+    """Those of `splits` that a job's data has. The rows of `--eval_dataset_name` are its test split."""
+    import trl
+
+    script, files = job.script, job.files
+    streaming = script.dataset_streaming or job.mixture.streaming
+    if job.mixture.datasets:
+        found = {split: rows for split, rows in trl.get_dataset(job.mixture).items() if split in splits}
+    elif script.dataset_name is None:
+        raise ValueError("Name the data with --dataset_name: a file, a folder or a data set on the hub.")
+    else:
+        found = load_source(
+            script.dataset_name, files, config=script.dataset_config, streaming=streaming, splits=splits
+        )
+    if files.eval_dataset_name is not None and script.dataset_test_split in splits:
+        other = load_source(files.eval_dataset_name, files, splits=[script.dataset_test_split, "train"])
+        found[script.dataset_test_split] = other.get(script.dataset_test_split, other.get("train"))
+    return found
 
 
 def load_source(
