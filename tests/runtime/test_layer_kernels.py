@@ -179,7 +179,7 @@ def compare(monkeypatch):
         launch(kernel, *args, **settings)
 
     monkeypatch.setattr(functions, "_launch", counted)
-    monkeypatch.setattr(layer_kernels, "_runs_triton", lambda device: device.type == DEVICE)
+    monkeypatch.setattr(layer_kernels, "runs_triton", lambda device: device.type == DEVICE)
     batch = {key: rows.to(DEVICE) for key, rows in architectures.make_batch().items()}
 
     def outcome(model, fused):

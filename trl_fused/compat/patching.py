@@ -1,28 +1,40 @@
-"""Changes to one object that last for one block, so that a model bears no trace of us between calls."""
+"""Changes to an object that last for one block, so that a model bears no trace of us between calls."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+Patch = tuple[object, str, object]  # owner, name, replacement
 _ABSENT = object()
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """Raises AttributeError for a name that isn't there: after a rename, a patch would silently do nothing."""
+    undo = []
     try:
+        for owner, name, value in patches:
+            attributes = vars(owner)
+            before = attributes.get(name, _ABSENT)
+            if before is _ABSENT and not hasattr(owner, name):
+                raise AttributeError(f"trl_fused must replace {name!r} of {owner!r:.80}, which has no such attribute.")
+            undo.append((attributes, name, before))
+            attributes[name] = value
         yield
     finally:
-        if before is _ABSENT:
-            del attributes[name]
-        else:
-            attributes[name] = before
+        for attributes, name, before in reversed(undo):
+            if before is _ABSENT:
+                del attributes[name]
+            else:
+                attributes[name] = before
+
+
+def replaced(owner: object, name: str, value: object) -> AbstractContextManager[None]:
+    return patched([(owner, name, value)])
 
 
 def forward_name(module: nn.Module) -> str:
@@ -41,8 +53,10 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        # Parents first, and through `train`, in which a model with kernels from the Hub switches them too.
         for module, mode in before.items():
-            module.training = mode
+            if module.training != mode:
+                module.train(mode)
 
 
 @contextmanager

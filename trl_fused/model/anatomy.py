@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trl_fused.compat.devices import FLOATS
 from trl_fused.compat.patching import forward_name
-from trl_fused.kernels.head import FLOATS
 from trl_fused.model.layer_parts import Candidates, find_candidates
 
 

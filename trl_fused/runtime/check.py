@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_fused.batch import PackedLayout, Sequences, build_sequences, pack, to_device
+from trl_fused.compat.devices import uses_tf32
 from trl_fused.compat.patching import in_mode, sync_mode, without_gradients
 from trl_fused.kernels.head import Detail, LogitTransform, TokenScores
 from trl_fused.model.anatomy import Anatomy
@@ -195,7 +196,7 @@ class _Probe:
         return head.during(lambda: run_packed(self.model, self.anatomy, layout.row, audit=audit), score)[0][0].logps
 
     def _close(self, logps: Tensor, expected: Tensor) -> bool:
-        exact = self.precision == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+        exact = self.precision == torch.float32 and not uses_tf32()
         return (logps - expected.to(logps.device)).abs().mean().item() <= (
             1e-4 if exact else 0.1
         ) * self.logit_size + 1e-6

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trl_fused.compat.devices import FLOATS, runs_triton
 from trl_fused.compat.patching import replaced
-from trl_fused.kernels.head import FLOATS, backend_for
 from trl_fused.model import layer_parts
 
 _WIDEST_NORM = 16_384  # one program holds a whole row
@@ -69,14 +69,9 @@ def _fit(*tensors: Any) -> bool:
         and each.dtype in FLOATS
         and each.numel() > 0
         and each.device == tensors[0].device
-        and _runs_triton(each.device)
+        and runs_triton(each.device)
         for each in tensors
     )
-
-
-@cache
-def _runs_triton(device: torch.device) -> bool:
-    return backend_for(device).name == "triton"
 
 
 @cache

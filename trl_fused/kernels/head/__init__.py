@@ -3,10 +3,9 @@
 from trl_fused.kernels.head.api import linear_logps
 from trl_fused.kernels.head.function import backend_for, score_hidden
 from trl_fused.kernels.head.reference import score_logits
-from trl_fused.kernels.head.types import FLOATS, Detail, LogitTransform, TokenScores
+from trl_fused.kernels.head.types import Detail, LogitTransform, TokenScores
 
 __all__ = [
-    "FLOATS",
     "Detail",
     "LogitTransform",
     "TokenScores",

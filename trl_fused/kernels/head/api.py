@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from trl_fused.compat.devices import FLOATS
 from trl_fused.kernels.head.function import score_hidden
-from trl_fused.kernels.head.types import FLOATS, Detail, LogitTransform, TokenScores
+from trl_fused.kernels.head.types import Detail, LogitTransform, TokenScores
 
 
 def linear_logps(

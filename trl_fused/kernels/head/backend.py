@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trl_fused.compat.devices import widest_float
 from trl_fused.kernels.head.types import Detail, LogitTransform
 
 LOG2E = math.log2(math.e)
@@ -42,8 +43,7 @@ class RowState:
 
     @staticmethod
     def start(target_logits: Tensor) -> "RowState":
-        dtype = torch.float32 if target_logits.device.type == "mps" else torch.float64
-        totals = target_logits.new_zeros(5, len(target_logits), dtype=dtype)
+        totals = target_logits.new_zeros(5, len(target_logits), dtype=widest_float(target_logits.device))
         totals[0].fill_(MASKED)
         return RowState(totals, target_logits.clone())
 

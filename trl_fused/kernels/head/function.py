@@ -7,13 +7,13 @@ computes the others again.
 """
 
 import math
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trl_fused.compat.devices import runs_triton
 from trl_fused.kernels.head.backend import LOG2E, Backend, RowState, Slab, matmul
 from trl_fused.kernels.head.torch_backend import TorchBackend
 from trl_fused.kernels.head.types import Detail, LogitTransform, TokenScores
@@ -23,13 +23,10 @@ _LN2 = math.log(2)
 # fp16 has too little range for a shift chosen in advance, so it stores probabilities times 2^14, once they are known.
 _FP16_EXPONENT = 14.0
 _SPARE_COLUMNS = 64
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def backend_for(device: torch.device) -> type[Backend]:
-    """Triton on NVIDIA GPUs from Ampere on, and PyTorch elsewhere."""
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    if nvidia and _HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8:
+    if runs_triton(device):
         from trl_fused.kernels.head.triton_backend import TritonBackend
 
         return TritonBackend

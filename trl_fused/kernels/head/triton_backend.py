@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from trl_fused.compat.devices import uses_tf32
 from trl_fused.kernels.head import kernels
 from trl_fused.kernels.head.backend import Backend, RowState, Slab
 from trl_fused.kernels.head.tiles import choose_tiles
@@ -121,7 +122,7 @@ class TritonBackend(Backend):
             BN=tiles.columns,
             BK=tiles.depth,
             TMA=tiles.tma,
-            DOT="tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
+            DOT="tf32" if uses_tf32() else "ieee",
             STORE=exps is not None,
             num_warps=tiles.warps,
             num_stages=tiles.stages,

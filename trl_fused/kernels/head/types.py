@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # what the kernels take
-
 
 class Detail(IntEnum):
     """How much to report of each token. Each level includes those below it."""

@@ -1,0 +1,71 @@
+"""What a device can do. Where versions and drivers differ, it is tried and not looked up."""
+
+import warnings
+from functools import cache
+from importlib.util import find_spec
+
+import psutil
+import torch
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # what the kernels take
+
+
+@cache
+def runs_triton(device: torch.device) -> bool:
+    """True on NVIDIA GPUs from Ampere on, if Triton can build a launcher, for which it needs a C compiler."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    if not (nvidia and find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8):
+        return False
+    try:
+        from trl_fused.compat.triton_trial import launch
+
+        launch(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(f"Triton can't launch a kernel, so PyTorch's slower operations run: {error}", stacklevel=2)
+        return False
+    return True
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs and some of Intel's have no float64."""
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).exp()
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def uses_tf32() -> bool:
+    """Whether float32 matrix products on CUDA round their operands."""
+    matmul = torch.backends.cuda.matmul
+    # torch 2.8 has only the older setting, which later releases refuse to report once the newer one was set.
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+def free_bytes(device: torch.device) -> float:
+    """What this process can still allocate, with what its allocator holds unused."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return psutil.virtual_memory().available
+    free, total = module.mem_get_info(device)
+    share = module.get_per_process_memory_fraction(device.index) if device.type == "cuda" else 1.0
+    return min(free + module.memory_reserved(device), share * total) - module.memory_allocated(device)
+
+
+def random_state(device: torch.device) -> list[torch.Tensor]:
+    """Of the CPU's generator, and of the device's."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+def set_random_state(device: torch.device, state: list[torch.Tensor]) -> None:
+    torch.set_rng_state(state[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[1], device)
+
+
+def drew_numbers(device: torch.device, before: list[torch.Tensor]) -> bool:
+    return not all(map(torch.equal, before, random_state(device)))
