@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from trl_fused.cli.check import main
 from trl_fused.data import load_preferences
-from trl_fused.data.tokenize import render, tokenize
+from trl_fused.data.checks.tokenize import render, tokenize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WITH_MODEL = ("--model_name_or_path", MODEL)
@@ -109,7 +109,7 @@ def test_token_ids_are_those_of_the_stock_trainer(local_model, source):
     texts = [render(row, answers, tokenizer) for row in dataset]
     ours = tokenize(texts, tokenizer, chat=source is not MERGING)
     stock = stock_trainer(kind, dataset, tokenizer, None).train_dataset
-    assert sorted((tokens.prompt_length, tokens.sequences) for tokens in ours) == sorted(
+    assert sorted((len(sides[0].prompt), [s.prompt + s.answer for s in sides]) for sides in ours) == sorted(
         (len(row["prompt_ids"]), [row["prompt_ids"] + row[f"{answer}_ids"] for answer in answers]) for row in stock
     )
 
@@ -210,6 +210,8 @@ def test_model_that_cannot_take_the_rows_is_reported(check, local_model):
         (["--max_length", "9"], "--max_length needs a tokenizer"),
         ([*WITH_MODEL, "--max_length", "0"], "Pass a positive number"),
         (["--model_name_or_path", "./absent"], "Cannot load the tokenizer of ./absent"),
+        (["--method", "cpo"], "--method needs a tokenizer"),
+        ([*WITH_MODEL, "--method", "kto", "--truncation_mode", "keep_end"], "KTO always keeps the start"),
         (["--split", "test"], "has the splits train, not test"),
         (["--export", "rows.jsonl"], "exists already"),
         (["--export", "rows.csv"], "Name a .jsonl or a .parquet file"),
@@ -234,6 +236,25 @@ def test_export_keeps_tool_calls(check, target):
     check(written(TEMPLATED[1], {**TEMPLATED[0], "chosen": [call]}), "--export", target)
     assert list(load_preferences(target)) == list(load_preferences("rows.jsonl"))
     assert load_preferences(target)[1]["chosen"] == [call]
+
+
+def test_first_pair_of_raw_feedback_is_shown_with_how_it_was_made(check, capsys):
+    path = INPUTS / "layouts" / "ranked_list.jsonl"
+    assert main([str(path)]) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert "the lowest rank wins" in out and "The first pair" in out
+    assert "scored: chosen Six. scored: rejected Eleven." in out
+    assert check(path, "--pairs", "all")["rows"] == 3
+
+
+def test_what_is_left_out_of_several_files_is_named_by_file(check):
+    Path("a.csv").write_text("id,prompt,answer_a,answer_b,verdict\n1,p,c,r,tie\n2,p,c,r,a\n")
+    Path("b.csv").write_text("id,prompt,answer_a,answer_b,verdict\n3,p,r,c,b\n4,p,c,r,\n")
+    report = check("a.csv", "b.csv", "--winner_column", "verdict", "--skip_invalid", "--keep_columns", "id")
+    assert (report["rows"], report["ignored_columns"], len(report["warnings"])) == (2, [], 3)
+    assert report["ties"] == {"count": 1, "first": [2], "files": ["a.csv"]}
+    assert report["invalid"] == {"count": 1, "first": [3], "files": ["b.csv"]}
+    assert report["duplicate"] == {"count": 1, "first": [2], "files": ["b.csv"]}
 
 
 def test_data_is_printed_as_text(capsys):

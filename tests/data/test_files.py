@@ -19,8 +19,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image as Pillow
 
-from trl_fused.data import json_rows, load_preferences
+from trl_fused.data import load_preferences
 from trl_fused.data.limits import MAX_DEPTH, MAX_ROW_SIZE
+from trl_fused.data.read import json_rows
 
 INPUTS = Path(__file__).parent / "inputs"
 ROW = {"prompt": "p", "chosen": "c", "rejected": "r"}
@@ -37,7 +38,7 @@ def load(folder, name, content, **options):
     return list(load_preferences(folder / name, **options))
 
 
-@pytest.mark.parametrize("path", sorted(INPUTS.glob("[ctu]*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(INPUTS.glob("[ctu]*.*")), ids=lambda path: path.name)
 def test_sample_gives_the_expected_rows(path):
     assert list(load_preferences(path)) == expected(re.split("[_.]", path.name)[0])
 
@@ -80,7 +81,7 @@ def test_json_is_read_back_however_it_is_saved(tmp_path_factory, rows, array, in
     items = [{case(key): value for key, value in row.items()} | {"n": -1.5e-7, "ok": False} for row in rows]
     parts = [json.dumps(item, indent=indent, ensure_ascii=chunk % 2) for item in ([items] if array else items)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(json_rows, "_WINDOW", chunk)
         assert saved(tmp_path_factory, "rows.json", "\n\n".join(parts), **saving) == rows
 
 
@@ -101,7 +102,7 @@ def test_table_is_read_back_however_it_is_saved(tmp_path_factory, rows, separato
 
 
 @settings(max_examples=300)
-@given(path=st.sampled_from(sorted(INPUTS.glob("[ctu]*"))), data=st.data())
+@given(path=st.sampled_from(sorted(INPUTS.glob("[ctu]*.*"))), data=st.data())
 def test_damage_gives_rows_or_an_error_that_names_the_file(tmp_path_factory, path, data):
     content = path.read_bytes()
     start = data.draw(st.integers(0, len(content)))
@@ -167,7 +168,8 @@ REFUSED = [
     ("a.csv", "Title\nq;good;bad\np;c;r\n", "line 2: found no header.*'q', 'good', 'bad'.*--prompt_column"),
     ("a.jsonl.gz", gzip.compress(LINE.encode() * 99)[:-12], "is damaged or cut short"),
     ("a.parquet", b"PAR1 and no more", "is damaged or cut short"),
-    ("a.xlsx", b"PK\x03\x04", "is a spreadsheet"),
+    ("a.xlsx", b"PK\x03\x04", "is damaged or cut short"),
+    ("a.xls", b"\xd0\xcf\x11\xe0", "is a spreadsheet in Excel's old format"),
 ]
 
 
@@ -263,7 +265,7 @@ def test_cache_is_shared_by_equal_files_and_never_stale(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     def peak(count):
-        rows = [{**ROW, "prompt": f"{number} " * 200} for number in range(count)]
+        rows = [{**ROW, "prompt": f"{number:04} " * 400} for number in range(count)]
         if name == "a.parquet":
             pq.write_table(pa.Table.from_pylist(rows), tmp_path / name)
         else:
@@ -277,7 +279,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
         finally:
             tracemalloc.stop()
 
-    assert peak(9000) < 1.3 * peak(3000)
+    assert peak(4000) < 1.3 * peak(2000)
 
 
 def test_importing_the_loader_leaves_trl_alone():

@@ -149,7 +149,7 @@ def test_implicit_text_prompt_is_cut_where_trl_cuts_it(load, start, chosen, reje
         ([{"chosen": "It is a", "rejected": "It is b"}], {"as_chat": True}, "as_chat needs a prompt column"),
         ([ANSWERS], {}, "there is no prompt among"),
         ([TEXT, PAIR], {}, "line 2: the row is a conversation, unlike the rows before it"),
-        ([PAIR, LABELLED], {}, "line 2: the file mixes pairs with labelled rows"),
+        ([PAIR, LABELLED], {}, "line 2: the data mixes pairs with labelled rows"),
         ([{**TEXT, "system": "s"}], {}, "no place for the row's system message. Pass --as_chat"),
         ([{**TEXT, "input": "x"}], {}, "an input that is not part of it"),
         ([{**PAIR, "system": "other"}], {}, "two different system messages"),

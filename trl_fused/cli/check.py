@@ -8,37 +8,50 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trl_fused.cli.main import METHODS
 from trl_fused.cli.source import FileArguments, read_split
 
 if TYPE_CHECKING:
-    from trl_fused.data.survey import Model
+    from trl_fused.data.checks.survey import Model
 
 _MAX_LENGTH = 1024  # the default of TRL's configs
-_FILE_FLAGS = [field for field in fields(FileArguments) if field.name not in ("eval_dataset_name", "keep_columns")]
+_FILE_FLAGS = [field for field in fields(FileArguments) if field.name != "eval_dataset_name"]
+_NOT_NAMES: dict[str, dict[str, Any]] = {
+    "label_threshold": {"type": float, "metavar": "X"},
+    "as_chat": {"action": "store_true"},
+    "pairs": {},
+    "skip_invalid": {"action": "store_true"},
+    "keep_columns": {"nargs": "+", "metavar": "NAME"},
+}
 
 
 def main(argv: list[str]) -> int:
     """Returns 1 if a trainer would refuse the rows. A file that cannot be read raises `ValueError` or `OSError`."""
     args = _parser().parse_args(argv)
-    if args.model_name_or_path is None and (args.max_length is not None or args.trust_remote_code):
-        flag = "--max_length" if args.max_length is not None else "--trust_remote_code"
-        raise ValueError(f"{flag} needs a tokenizer. Pass --model_name_or_path too; its weights are not loaded.")
+    for flag in ("max_length", "method", "truncation_mode", "trust_remote_code"):
+        if args.model_name_or_path is None and getattr(args, flag) is not None:
+            raise ValueError(f"--{flag} needs a tokenizer. Pass --model_name_or_path too; its weights are not loaded.")
     if args.max_length is not None and args.max_length < 1:
         raise ValueError(f"--max_length is {args.max_length}. Pass a positive number of tokens.")
 
     from trl_fused.cli.check_view import print_report
+    from trl_fused.data.checks.report import build_report
     from trl_fused.data.export import check_target, export
-    from trl_fused.data.report import build_report
-    from trl_fused.data.rows import IMAGE_COLUMNS
+    from trl_fused.data.names import IMAGE_COLUMNS
 
     if args.export is not None:
         check_target(args.export)
     flags = FileArguments(**{field.name: getattr(args, field.name) for field in _FILE_FLAGS})
-    loaded = read_split(args.file, flags, config=args.dataset_config, split=args.split)
-    if args.model_name_or_path is not None and set(IMAGE_COLUMNS) & set(loaded.placed.column_names):
-        raise ValueError(f"{args.file} has images, whose tokens check cannot count. Leave out --model_name_or_path.")
+    loaded = read_split(args.files, flags, config=args.dataset_config, split=args.split)
+    columns, model = loaded.dataset.column_names, None
+    if args.model_name_or_path is not None:
+        if set(IMAGE_COLUMNS) & set(columns):
+            raise ValueError(
+                f"{loaded.origin.name} has images, whose tokens check cannot count. Leave out --model_name_or_path."
+            )
+        model = _load_model(args, paired="chosen" in columns)
 
-    report = build_report(loaded, None if args.model_name_or_path is None else _load_model(args))
+    report = build_report(loaded, model)
     if args.export is not None:
         export(loaded.dataset, args.export)
     report["exported"] = None if args.export is None else str(args.export)
@@ -60,37 +73,43 @@ def _parser() -> argparse.ArgumentParser:
         # As in the training commands, a flag may be spelled with underscores or hyphens.
         parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **settings)
 
-    parser.add_argument("file", metavar="FILE", help="A file, a folder saved by datasets, or a data set on the hub.")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="Files or globs; a folder; or a data set on the hub.")
     option("model_name_or_path", metavar="M", help="Count tokens with this model's tokenizer, rather than characters.")
     option("max_length", type=int, metavar="N", help=f"The length that training cuts at (default: {_MAX_LENGTH}).")
-    option("trust_remote_code", action="store_true", help="Let the model run its own tokenizer and config code.")
+    option("method", choices=METHODS, help="Count as this trainer does (default: dpo for pairs, kto for labels).")
+    option("truncation_mode", choices=("keep_start", "keep_end"), help="As in DPO (default: keep_start).")
+    option("trust_remote_code", action="store_const", const=True, help="Let the model run its own tokenizer code.")
     option("dataset_config", metavar="NAME", help="The configuration of a data set on the hub.")
     option("split", default="train", metavar="NAME", help="The split of a folder or a hub data set (default: train).")
     for field in _FILE_FLAGS:
-        if field.name == "as_chat":
-            option(field.name, action="store_true", **field.metadata)
-        elif field.name == "label_threshold":
-            option(field.name, type=float, metavar="X", **field.metadata)
-        else:
-            option(field.name, metavar="NAME", **field.metadata)
+        settings = _NOT_NAMES.get(field.name, {"metavar": "NAME"})
+        option(field.name, default=getattr(FileArguments(), field.name), **settings, **field.metadata)
     option("json", action="store_true", help="Print the report as JSON.")
     option("export", type=Path, metavar="PATH", help="Write the rows in TRL's format to a new .jsonl or .parquet file.")
     return parser
 
 
-def _load_model(args: argparse.Namespace) -> Model:
+def _load_model(args: argparse.Namespace, paired: bool) -> Model:
     from transformers import AutoConfig, AutoTokenizer
 
-    from trl_fused.data.survey import Model
+    from trl_fused.compat.tokenize_row import uncut_tokenize_row
+    from trl_fused.data.checks.survey import Model
 
-    name = args.model_name_or_path
+    method, mode = args.method or ("dpo" if paired else "kto"), args.truncation_mode or "keep_start"
+    if method != "kto" and not paired:
+        raise ValueError(f"The rows are labelled, and {method.upper()} needs pairs. Pass --method kto.")
+    if method != "dpo" and mode != "keep_start":
+        raise ValueError(f"{method.upper()} always keeps the start of a sequence. Leave out --truncation_mode.")
+    name, trusted = args.model_name_or_path, bool(args.trust_remote_code)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"Cannot load the tokenizer of {name}. Check the name or the folder. ({cause})") from None
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code).get_text_config()
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trusted).get_text_config()
     except (OSError, ValueError):  # an adapter, or a tokenizer on its own; the report says so
         config = None
-    return Model(tokenizer, getattr(config, "vocab_size", None), args.max_length or _MAX_LENGTH)
+    tokenize_row = uncut_tokenize_row(method, tokenizer) if method in ("cpo", "orpo") else None
+    vocab_size = getattr(config, "vocab_size", None)
+    return Model(tokenizer, vocab_size, args.max_length or _MAX_LENGTH, method, mode, tokenize_row)

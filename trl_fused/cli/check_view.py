@@ -11,6 +11,9 @@ from trl_fused.cli.escape import printable
 _BAR = 40  # characters
 _EXCERPT = 600  # characters from each end of a long text
 _TALLIES = {
+    "invalid": "Broken rows left out",
+    "ties": "Ties left out",
+    "single_answers": "Single answers left out",
     "identical": "Identical answers",
     "identical_when_cut": "Identical when cut",
     "empty": "Empty answers",
@@ -39,14 +42,18 @@ def print_report(report: dict[str, Any]) -> None:
 
     if example := report["example"]:
         parts = _two_columns()
-        parts.add_row("not scored", text(_excerpt(example["sequences"][0]["unscored"]), "dim"))
+        cuts_start, before = report["truncation_mode"] == "keep_end", None
         for sequence in example["sequences"]:
+            cut = [("cut off", sequence["cut"], "dim")] if sequence["cut"] else []
+            start = [*(cut if cuts_start else []), ("not scored", sequence["unscored"], "dim")]
             colour = "red" if sequence["answer"] == "rejected" else "green"
-            parts.add_row(f"scored: {sequence['answer']}", text(_excerpt(sequence["scored"]), colour))
-            if sequence["cut"]:
-                parts.add_row("cut off", text(_excerpt(sequence["cut"]), "dim"))
+            end = [(f"scored: {sequence['answer']}", sequence["scored"], colour), *([] if cuts_start else cut)]
+            for name, value, style in (start if start != before else []) + end:
+                parts.add_row(name, text(_excerpt(value), style))
+            before = start
+        first = "pair" if len(example["sequences"]) == 2 else "row"
         seen = "as the model sees it" if report["model"] else "before tokenizing"
-        section(f"{report['numbered_by'].capitalize()} {example['at']}, {seen}", parts)
+        section(f"The first {first} ({example['where']}), {seen}", parts)
 
     for kind, style in (("warning", "yellow"), ("error", "bold red")):
         for message in report[f"{kind}s"]:
@@ -55,6 +62,8 @@ def print_report(report: dict[str, Any]) -> None:
         console.print(text(f"Wrote {report['rows']:,} rows to {report['exported']}."), soft_wrap=True)
     if report["errors"]:
         console.print("Training would be refused.")
+    elif report["template"]:
+        console.print("Training would run, but would not score what these rows say. See the warnings.")
     elif report["model"]:
         console.print("These rows can be trained on.")
     else:
@@ -74,7 +83,8 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
         if weights := labels["suggested_weights"]:
             lines.append(("Suggested weights", " ".join(f"--{name} {value}" for name, value in weights.items())))
     if report["model"]:
-        lines += [("Model", report["model"]), ("max_length", str(report["max_length"]))]
+        lines += [("Model", report["model"]), ("Tokens as in", report["method"].upper())]
+        lines.append(("max_length", f"{report['max_length']}, {report['truncation_mode']}"))
     lines += [(title, f"{report[key]['count']:,}") for key, title in _TALLIES.items() if report[key]]
     if packing := report["packing"]:
         tokens = f"{packing['padded_tokens']:,} to {packing['packed_tokens']:,}"

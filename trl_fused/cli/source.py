@@ -1,8 +1,8 @@
-"""Where a command's rows come from: a file, a folder or the hub."""
+"""Where a command's rows come from: files, a folder or the hub."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
     from trl_fused.cli.flags import Job
-    from trl_fused.data.load import Loaded, Options
+    from trl_fused.data.load import Loaded
+    from trl_fused.data.options import Options
+    from trl_fused.data.read.records import Records
 
 _FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".xlsx", ".xls", ".arrow")
 
@@ -36,32 +38,63 @@ class FileArguments:
         default=False,
         metadata={"help": "Make plain text a user's message and an assistant's answer, so the chat template applies."},
     )
+    winner_column: str | None = field(default=None, metadata={"help": "The column that says which of two answers won."})
+    score_column: str | None = field(
+        default=None, metadata={"help": "The column that holds an answer's score, or its rank if it is named so."}
+    )
+    pairs: str = field(
+        default="best_worst",
+        metadata={"help": "Which of a prompt's scored answers are paired.", "choices": ("best_worst", "all")},
+    )
+    skip_invalid: bool = field(default=False, metadata={"help": "Leave broken rows out, and count them."})
     keep_columns: list[str] = field(
         default_factory=list, metadata={"help": "Columns of your own, such as an id, to carry along with the rows."}
     )
     eval_dataset_name: str | None = field(
-        default=None, metadata={"help": "Evaluate on this file, folder or data set on the hub."}
+        default=None, metadata={"help": "Evaluate on this file, glob, folder or data set on the hub."}
     )
+
+    def options(self) -> Options:
+        from trl_fused.data.options import ROLES, Options
+
+        columns = {role: column for role in ROLES if (column := getattr(self, f"{role}_column")) is not None}
+        return Options(columns, self.label_threshold, self.as_chat, self.pairs, self.skip_invalid, self.keep_columns)
 
 
 def load_splits(job: Job, splits: Collection[str]) -> dict[str, Dataset | IterableDataset]:
-    """Those of `splits` that a job's data has. The rows of `--eval_dataset_name` are its test split."""
-    import trl
+    """Those of `splits` that a job's data has. Nothing is held out here, whatever `test_split_size` is.
+
+    A mixture is a `train` split, and the rows of `--eval_dataset_name` are the test split.
+    """
+    from trl_fused.cli.flags import say
+    from trl_fused.cli.mixture import load_mixture
 
     script, files = job.script, job.files
-    streaming = script.dataset_streaming or job.mixture.streaming
+    test, streaming = script.dataset_test_split, script.dataset_streaming or job.mixture.streaming
+    found = {}
+    if files.eval_dataset_name is not None and test not in splits:
+        say(job, "Nothing is evaluated, so --eval_dataset_name is not read. Pass --eval_strategy or --do_eval.")
+    elif files.eval_dataset_name is not None:
+        others = _find([files.eval_dataset_name], None, streaming=False)
+        split = next((split for split in (test, "validation") if split in others), None) or _only(others, files)
+        found[test] = _convert(others[split], f"{files.eval_dataset_name} ({split})", files, streaming=False)
+        splits = [split for split in splits if split not in (test, "validation")]
     if job.mixture.datasets:
-        found = {split: rows for split, rows in trl.get_dataset(job.mixture).items() if split in splits}
-    elif script.dataset_name is None:
-        raise ValueError("Name the data with --dataset_name: a file, a folder or a data set on the hub.")
-    else:
-        found = load_source(
-            script.dataset_name, files, config=script.dataset_config, streaming=streaming, splits=splits
+        if script.dataset_name:
+            say(job, "Using the mixture under `datasets`, so dataset_name is not read.")
+        return found | ({"train": load_mixture(job.mixture, files.options())} if "train" in splits else {})
+    if script.dataset_name is None:
+        raise ValueError("Name the data with --dataset_name: a file, a glob, a folder or a data set on the hub.")
+    config = script.dataset_config
+    return found | load_source(script.dataset_name, files, config=config, streaming=streaming, splits=splits)
+
+
+def _only(splits: Collection[str], files: FileArguments) -> str:
+    if len(splits) > 1:
+        raise ValueError(
+            f"{files.eval_dataset_name} has the splits {', '.join(splits)}. Name one as --dataset_test_split."
         )
-    if files.eval_dataset_name is not None and script.dataset_test_split in splits:
-        other = load_source(files.eval_dataset_name, files, splits=[script.dataset_test_split, "train"])
-        found[script.dataset_test_split] = other.get(script.dataset_test_split, other.get("train"))
-    return found
+    return next(iter(splits))
 
 
 def load_source(
@@ -72,62 +105,64 @@ def load_source(
     streaming: bool = False,
     splits: Collection[str] | None = None,
 ) -> dict[str, Dataset | IterableDataset]:
-    """Each split's rows in TRL's format. A file is a `train` split.
+    """Each split's rows in TRL's format. Files are a `train` split.
 
     Args:
-        name: A file, a folder, or the name of a data set on the hub.
+        name: A file, a glob, a folder, or the name of a data set on the hub.
         flags: How to read the rows.
         config: The configuration of a hub data set.
         streaming: Return streams.
         splits: Convert and return only these, of those that exist. A hub data set may have other splits that hold no
             preferences.
     """
-    from datasets import IterableDataset
-
-    from trl_fused.data.load import read_stream
-
-    found = _find(name, config, streaming)
+    found = _find([name], config, streaming)
     wanted = [split for split in found if splits is None or split in splits]
     if not wanted:
         raise ValueError(
             f"{name} has the splits {', '.join(found)}, not {' or '.join(splits or ())}. Name one of them."
         )
-    result = {}
-    for split in wanted:
-        if isinstance(found[split], IterableDataset):
-            result[split] = read_stream(found[split], f"{name} ({split})", _options(flags))
-        else:
-            dataset = _read(found[split], f"{name} ({split})", flags).dataset
-            result[split] = dataset.to_iterable_dataset() if streaming else dataset
-    return result
+    return {split: _convert(found[split], f"{name} ({split})", flags, streaming) for split in wanted}
 
 
-def read_split(name: str, flags: FileArguments, *, config: str | None, split: str) -> Loaded:
+def read_split(names: Sequence[str], flags: FileArguments, *, config: str | None, split: str) -> Loaded:
     """One split, with what was found while reading it."""
-    found = _find(name, config, streaming=False)
+    from trl_fused.data.load import read
+
+    found = _find(names, config, streaming=False)
     if split not in found:
-        raise ValueError(f"{name} has the splits {', '.join(found)}, not {split}. Pass one as --split.")
-    return _read(found[split], f"{name} ({split})", flags)
+        raise ValueError(f"{names[0]} has the splits {', '.join(found)}, not {split}. Pass one as --split.")
+    options = flags.options()
+    return read(records_of(found[split], f"{names[0]} ({split})", options), options)
 
 
-def _find(name: str, config: str | None, streaming: bool) -> dict[str, Any]:
-    """Each split as the path of a file or as unconverted rows."""
-    import datasets
+def records_of(source: Sequence[str] | Dataset, name: str, options: Options) -> list[Records]:
+    """Of files, or of a data set that goes by `name`."""
+    from datasets import Dataset
 
-    from trl_fused.data.load import saved_splits
+    from trl_fused.data.read.arrow import dataset_records
+    from trl_fused.data.read.files import find_records
+
+    return [dataset_records(source, name)] if isinstance(source, Dataset) else find_records(source, options)
+
+
+def is_file(name: str) -> bool:
+    """Whether a name stands for local files, be they there or not. A hub name is `name` or `owner/name`."""
+    from trl_fused.data.read.files import is_pattern
 
     path = Path(name).expanduser()
-    local: dict[str, Any] | None = None
-    if path.is_dir():
-        local = saved_splits(path)
-    elif path.exists() or _looks_like_a_path(name):
-        local = {"train": path}
-    if local is not None:
-        if config is not None:
-            raise ValueError(f"{name} is local and has no configuration {config!r}. Leave out --dataset_config.")
-        return local
+    if "://" in name or path.is_dir():
+        return False
+    like_a_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name
+    return path.exists() or like_a_path or name.lower().endswith(_FILE_SUFFIXES) or is_pattern(name)
+
+
+def load_with_datasets(name: str, /, **arguments: Any) -> Any:
+    """`datasets.load_dataset`, with errors that say what was looked for."""
+    import datasets
+
+    path = Path(name).expanduser()
     try:
-        return dict(datasets.load_dataset(str(path) if path.is_dir() else name, name=config, streaming=streaming))
+        return datasets.load_dataset(str(path) if path.is_dir() else name, **arguments)
     except datasets.exceptions.DatasetGenerationError as error:
         raise ValueError(f"{name} cannot be read: {error.__cause__ or error}") from None
     except (FileNotFoundError, ConnectionError) as error:
@@ -135,26 +170,32 @@ def _find(name: str, config: str | None, streaming: bool) -> dict[str, Any]:
         raise FileNotFoundError(f"{name} is {what}: {error}") from None
 
 
-def _looks_like_a_path(name: str) -> bool:
-    """A hub name is `name` or `owner/name`."""
-    if name.startswith("hf://"):
-        return False
-    return (
-        name.lower().endswith(_FILE_SUFFIXES) or name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name
-    )
+def local_splits(names: Sequence[str]) -> dict[str, Any] | None:
+    """Each split as the names of files or as unconverted rows. None for what only `datasets` can find."""
+    from trl_fused.data.read.files import saved_splits
+
+    if len(names) > 1 or is_file(names[0]):
+        return {"train": names}
+    path = Path(names[0]).expanduser()
+    return saved_splits(path) if path.is_dir() else None
 
 
-def _options(flags: FileArguments) -> Options:
-    from trl_fused.data.load import Options
+def _find(names: Sequence[str], config: str | None, streaming: bool) -> dict[str, Any]:
+    if (local := local_splits(names)) is None:
+        return dict(load_with_datasets(names[0], name=config, streaming=streaming))
+    if config is not None:
+        raise ValueError(f"{names[0]} is local and has no configuration {config!r}. Leave out --dataset_config.")
+    return local
 
-    names = ("prompt", "chosen", "rejected", "completion", "label")
-    columns = {name: column for name in names if (column := getattr(flags, f"{name}_column")) is not None}
-    return Options(columns, flags.label_threshold, flags.as_chat)
 
+def _convert(source: Any, name: str, flags: FileArguments, streaming: bool) -> Dataset | IterableDataset:
+    from datasets import IterableDataset
 
-def _read(source: Path | Dataset, name: str, flags: FileArguments) -> Loaded:
-    from trl_fused.data.load import read_dataset, read_path
+    from trl_fused.data.load import read
+    from trl_fused.data.stream import read_stream
 
-    if isinstance(source, Path):
-        return read_path(source, _options(flags))
-    return read_dataset(source, name, _options(flags))
+    options = flags.options()
+    if isinstance(source, IterableDataset):
+        return read_stream(source, name, options)
+    dataset = read(records_of(source, name, options), options).with_warnings()
+    return dataset.to_iterable_dataset() if streaming else dataset

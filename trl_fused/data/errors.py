@@ -18,6 +18,10 @@ class RowError(ValueError):
     """What is wrong with one row and what to do. Whoever knows where the row is puts that in front."""
 
 
+class FileError(RowError):
+    """A row shows a fault of the whole file or of the options. `skip_invalid` doesn't pass over it."""
+
+
 def show(value: Any) -> str:
     """A value from the data, short and with control characters escaped."""
     return _SHORT.repr(value)
@@ -30,17 +34,19 @@ def show_columns(names: Iterable[str]) -> str:
 
 @dataclass
 class Tally:
-    """How many rows have some fault, and the first of them."""
+    """How many rows have some fault, and where the first of them are."""
 
     count: int = 0
-    first: list[int] = field(default_factory=list)
+    first: list[Any] = field(default_factory=list)
 
-    def add(self, row: int) -> None:
-        self.count += 1
-        if len(self.first) < _ROWS_NAMED:
-            self.first.append(int(row))
+    def add(self, where: Any, count: int = 1) -> None:
+        self.count += count
+        if count and len(self.first) < _ROWS_NAMED:
+            self.first.append(where)
 
-    def named(self, unit: str = "row") -> str:
+    def listed(self, names: Iterable[str]) -> str:
+        return ", ".join(names) + (", ..." if self.count > len(self.first) == _ROWS_NAMED else "")
+
+    def named(self) -> str:
         """For example `rows 3, 8`."""
-        more = ", ..." if self.count > len(self.first) else ""
-        return f"{unit}{'s' if self.count > 1 else ''} {', '.join(map(str, self.first))}{more}"
+        return f"row{'s' if self.count > 1 else ''} {self.listed(map(str, self.first))}"

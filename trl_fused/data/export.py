@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from datasets import Dataset
 
-from trl_fused.data.rows import IMAGE_COLUMNS
+from trl_fused.data.names import IMAGE_COLUMNS
 
 _BATCH = 1000
 

@@ -1,220 +1,142 @@
-"""A user's file as a data set in TRL's format."""
+"""A user's files as a data set in TRL's format."""
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
-from typing import Any
 
-from datasets import Dataset, Features, IterableDataset, Json, List, Value, load_from_disk
+from datasets import Dataset
 
 from trl_fused.data.errors import RowError, show
-from trl_fused.data.layouts import Converter, to_json
-from trl_fused.data.messages import is_blank
-from trl_fused.data.records import TABLE, Records, class_names, dataset_records, file_records
-from trl_fused.data.rows import IMAGE_COLUMNS
-from trl_fused.data.store import store
-
-PLACE = "place"
-TEXT_COLUMNS = ("prompt", "chosen", "rejected", "completion")
-
-_PLAIN_MESSAGES = List({"role": Value("string"), "content": Value("string")})
-# Tool calls and content parts differ from message to message; one Arrow type for all would fill them with nulls.
-_JSON = Json()
-_RICH_MESSAGES = List(_JSON)
-_ROUNDED = (
-    "A tool call or a template argument holds a decimal number that datasets reads back with a rounding error, as in "
-    "0.30000000000000004 for 0.3, and the model will see it so. Write such numbers as strings to keep their digits."
-)
-_OTHER_FEATURES = {
-    "label": Value("bool"),
-    "tools": Value("string"),
-    "chat_template_kwargs": _JSON,
-    PLACE: Value("int64"),
-}
+from trl_fused.data.layouts.messages import is_blank
+from trl_fused.data.layouts.pairs import Groups, Made
+from trl_fused.data.layouts.reader import RowReader
+from trl_fused.data.left_out import LeftOut, unread
+from trl_fused.data.options import Options
+from trl_fused.data.read.arrow import dataset_records
+from trl_fused.data.read.files import find_records
+from trl_fused.data.read.records import TABLE, WORKBOOK, Origin, Place, Record, Records
+from trl_fused.data.store import Store, scratch_file
 
 
 def load_preferences(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     columns: Mapping[str, str] | None = None,
     label_threshold: float | None = None,
     as_chat: bool = False,
+    pairs: str = "best_worst",
+    skip_invalid: bool = False,
+    keep_columns: Sequence[str] = (),
 ) -> Dataset:
-    """Read a file of preferences as `prompt`, `chosen` and `rejected`, or as `prompt`, `completion` and `label`.
+    """Read preferences or raw feedback as `prompt`, `chosen` and `rejected`, or as `prompt`, `completion` and `label`.
+
+    Whatever is left out, such as a tie, is counted in a warning.
 
     Args:
-        path: A JSON, JSON Lines, CSV or TSV file, gzipped or not; a Parquet file; or a folder that `save_to_disk`
-            wrote, whose `train` split is read if it has several.
-        columns: TRL's name to the file's, such as `{"prompt": "question"}`.
+        path: A JSON, JSON Lines, CSV or TSV file, gzipped or not; a Parquet file; an Excel workbook; or a folder that
+            `save_to_disk` wrote, whose `train` split is read if it has several. Or a glob, or a list of these.
+        columns: `prompt`, `chosen`, `rejected`, `completion`, `label`, `winner` or `score` to the file's name for it,
+            or to a dotted path: `{"prompt": "data.question"}`.
         label_threshold: Read the labels as scores, desirable from this value up.
-        as_chat: Make plain text a user's message and an assistant's answer, so that the chat template applies.
+        as_chat: Make plain text a user's message and an assistant's answer, and a transcript its turns, so that the
+            chat template applies.
+        pairs: Of a prompt's scored answers, pair the best with the worst (`"best_worst"`) or every two (`"all"`).
+        skip_invalid: Leave broken rows out.
+        keep_columns: Columns of your own, such as an id, to carry along.
 
     Raises:
-        ValueError: The file is broken or ambiguous. The message names the file, the line and the cause.
+        ValueError: A file is broken or ambiguous. The message names the file, the line and the cause.
     """
-    return read_path(Path(path), Options(columns, label_threshold, as_chat)).dataset
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keyword arguments of `load_preferences`."""
-
-    columns: Mapping[str, str] | None = None
-    label_threshold: float | None = None
-    as_chat: bool = False
-
-    def converter(self, *, from_cells: bool = False) -> Converter:
-        return Converter(self.columns, self.label_threshold, self.as_chat, from_cells=from_cells)
+    keep_columns = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+    options = Options(dict(columns or {}), label_threshold, as_chat, pairs, skip_invalid, keep_columns)
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    return read(find_records(paths, options), options).with_warnings()
 
 
 @dataclass(frozen=True)
 class Loaded:
     """Converted rows, and what was found on the way."""
 
-    placed: Dataset  # with a PLACE column: the line or row that each came from
-    records: Records
+    dataset: Dataset
+    origin: Origin
     layout: str
     ignored_columns: list[str]
-    blank_rows: int
+    left_out: LeftOut
+    warnings: list[str]
+    _places: Sequence[int]  # each row's Place, flat
 
-    @property
-    def dataset(self) -> Dataset:
-        return self.placed.remove_columns(PLACE)
+    def place(self, index: int) -> Place:
+        return Place(*self._places[3 * index : 3 * index + 3])
 
-
-def saved_splits(folder: Path) -> dict[str, Dataset] | None:
-    """The splits of a folder that `save_to_disk` wrote; None for any other folder."""
-    if not any((folder / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-        return None
-    saved = load_from_disk(str(folder))
-    return {"train": saved} if isinstance(saved, Dataset) else dict(saved)
+    def with_warnings(self) -> Dataset:
+        for message in self.warnings:
+            warnings.warn(message, UserWarning, stacklevel=3)
+        return self.dataset
 
 
-def read_path(path: Path, options: Options) -> Loaded:
-    path = path.expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder. Check the path; it is taken from {Path.cwd()}.")
-    if not path.is_dir():
-        if not path.is_file():
-            raise ValueError(f"{path} is a pipe or a device. Save the rows to a file first.")
-        return _read(file_records(path, options.converter().role), options)
-    splits = saved_splits(path)
-    if splits is None:
-        raise ValueError(f"{path} is a folder that save_to_disk did not write. Pass one of the files in it.")
-    if "train" not in splits and len(splits) != 1:
-        raise ValueError(f"{path} has the splits {', '.join(splits)} and no train split. Pass the folder of one.")
-    return read_dataset(splits["train"] if "train" in splits else next(iter(splits.values())), str(path), options)
+def read(sources: Sequence[Records], options: Options) -> Loaded:
+    """Each source may have a layout of its own. Scored rows are grouped by prompt across all of them."""
+    origin, places = Origin(sources), array("q")
+    left_out = LeftOut(origin, options)
+    readers = [RowReader(options, from_cells=source.format in (TABLE, WORKBOOK)) for source in sources]
+    with scratch_file() as for_rows, scratch_file() as for_groups:
+        store, groups = Store(for_rows), Groups(for_groups)
 
+        def keep(made: Made, place: Place) -> None:
+            if made.score is None:
+                store.add(made.rows, sources[place.source].features)
+                places.extend(place * len(made.rows))
+            else:
+                groups.add(made.rows[0], made.score, place)
+            left_out.count(made, place)
 
-def read_dataset(dataset: Dataset, name: str, options: Options) -> Loaded:
-    return _read(dataset_records(dataset, name), options)
-
-
-def read_stream(stream: IterableDataset, name: str, options: Options) -> IterableDataset:
-    """Converts the first row now and the others as they are read."""
-    convert, features = options.converter(), stream.features or {}
-
-    def converted(raw: dict[str, Any], index: int) -> dict[str, Any]:
-        try:
-            return convert(raw | class_names(raw, features))
-        except RowError as error:
-            raise ValueError(f"{name}, row {index}: {error}") from None
-
-    first = next(iter(stream), None)
-    if first is None:
-        raise ValueError(f"{name} has no rows.")
-    converted(first, 0)
-    # Every row needs the same keys, though only some rows may have tools or images.
-    empty: dict[str | None, Any] = {"tools": None, "chat_template_kwargs": {}, "image": None, "images": []}
-    defaults = {role: empty[role] for role in map(convert.role, first) if role in empty}
-    return stream.map(lambda raw, index: defaults | converted(raw, index), with_indices=True, remove_columns=[*first])
-
-
-class _Widened(Exception):
-    """A row needs a column or a type that the rows before it did not."""
-
-
-def _read(records: Records, options: Options) -> Loaded:
-    # An Arrow file's types are fixed at its start. They can widen only a few times, so reading again is linear too.
-    features = Features()
-    while True:
-        try:
-            return _read_as(features, records, options)
-        except _Widened:
-            continue
-
-
-def _read_as(features: Features, records: Records, options: Options) -> Loaded:
-    convert, blank_rows = options.converter(from_cells=records.format == TABLE), 0
-    images = {convert.role(column): feature for column, feature in records.features.items()}
-
-    def rows() -> Iterator[dict[str, Any]]:
-        nonlocal blank_rows
-        started, previous, before_on_line = False, None, 0
-        for number, raw in records.read():
-            previous, before_on_line = number, before_on_line + 1 if number == previous else 0
-            if all(map(is_blank, raw.values())):
-                blank_rows += 1
-                continue
+        for place, record in _placed(sources):
             try:
-                row = convert(raw) | {PLACE: number}
-                if _widen(features, row, images) and started:
-                    raise _Widened
-                yield _encode(row, features)
+                if isinstance(record, RowError):
+                    raise record
+                if all(map(is_blank, record.values())):
+                    left_out.blank(place)
+                else:
+                    keep(readers[place.source](record), place)
             except RowError as error:
-                raise records.error(number, error, before_on_line) from None
-            started = True
+                left_out.broken(error, place)
+        for place, members in groups:
+            try:
+                keep(groups.paired(members, options.pairs), place)
+            except RowError as error:
+                left_out.broken(error, place)
 
-    remaining = rows()
-    first = next(remaining, None)
-    if first is None:
-        raise ValueError(f"{records.name} has no rows.")
-    placed = store(chain([first], remaining), features)
-    return Loaded(placed, records, convert.layout, list(convert.ignored), blank_rows)
-
-
-def _widen(features: Features, row: dict[str, Any], images: Mapping[str | None, Any]) -> bool:
-    """Adds to `features` what the row needs; whether there was anything."""
-    needed: dict[str, Any] = {}
-    for column, value in row.items():
-        if column in TEXT_COLUMNS and isinstance(value, list):
-            if any(len(message) > 2 or not isinstance(message["content"], str) for message in value):
-                # TRL compares and joins the columns' messages, so all are stored in one way.
-                needed |= {c: _RICH_MESSAGES for c in TEXT_COLUMNS if c in row and features.get(c) != _RICH_MESSAGES}
-            elif column not in features:
-                needed.setdefault(column, _PLAIN_MESSAGES)
-        elif column not in features:
-            if column in IMAGE_COLUMNS and column not in images:
-                raise RowError(
-                    f"the row has an {column} column. Images are read from Parquet files and saved data sets only; "
-                    "build one with datasets.Image, or remove the column."
-                )
-            needed[column] = images[column] if column in IMAGE_COLUMNS else _OTHER_FEATURES.get(column, Value("string"))
-    for column in row if needed else ():
-        if column in needed:
-            features[column] = needed[column]
-    return bool(needed)
+        if not len(store):
+            raise ValueError(" ".join([f"{origin.name} has no rows.", *left_out.messages()]))
+        if absent := [name for name in options.keep_columns if not any(name in reader.kept for reader in readers)]:
+            raise ValueError(f"{origin.name} has no column {show(absent[0])} to keep. Correct keep_columns.")
+        dataset = store.dataset()
+    layout = "; ".join(dict.fromkeys(reader.layout for reader in readers if reader.layout))
+    ignored = list(dict.fromkeys(name for reader in readers for name in reader.ignored))
+    messages = unread(readers, origin, options) + left_out.messages()
+    return Loaded(dataset, origin, layout, ignored, left_out, messages, places)
 
 
-def _encode(row: dict[str, Any], features: Features) -> dict[str, Any]:
-    if features["prompt"] is _RICH_MESSAGES:
-        row |= {column: [_stored_json(message) for message in row[column]] for column in TEXT_COLUMNS if column in row}
-    if "chat_template_kwargs" in features:  # TRL unpacks it, so no row may have a null
-        row["chat_template_kwargs"] = _stored_json(row.get("chat_template_kwargs", {}))
-    if "images" in features:
-        row.setdefault("images", [])
-    return row
+def join(parts: Sequence[tuple[str, Dataset]]) -> Dataset:
+    """Loaded data sets, each with its name, as one. Their types differ where only some have tool calls, say."""
+    origin = Origin([dataset_records(dataset, name) for name, dataset in parts])
+    with scratch_file() as scratch:
+        store = Store(scratch)
+        for place, row in _placed(origin.sources):
+            try:
+                if isinstance(row, RowError):
+                    raise row
+                store.add([row], origin.sources[place.source].features)
+            except RowError as error:
+                raise origin.error(place, error) from None
+        return store.dataset()
 
 
-def _stored_json(value: Any) -> str:
-    text = to_json(value)
-    try:
-        stored = _JSON.decode_example(text)
-    except ValueError as error:  # an integer past 64 bits, say; it would otherwise fail in the middle of tokenizing
-        raise RowError(f"{show(value)} has a value that datasets cannot store ({error}). Put it in quotes.") from None
-    if stored != value:
-        warnings.warn(_ROUNDED, UserWarning, stacklevel=1)
-    return text
+def _placed(sources: Sequence[Records]) -> Iterator[tuple[Place, Record | RowError]]:
+    for index, source in enumerate(sources):
+        previous, item = None, 0
+        for number, record in source.numbered:
+            previous, item = number, item + 1 if number == previous else 0
+            yield Place(index, number, item), record

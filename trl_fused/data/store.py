@@ -1,64 +1,141 @@
-"""Writes converted rows to an Arrow file in the cache of `datasets`, so that memory doesn't grow with them."""
+"""Converted rows as a memory-mapped `Dataset`, in the cache of `datasets`."""
 
+import filecmp
 import hashlib
 import tempfile
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
-from datasets import Dataset, Features, Json, List, config
+from datasets import Dataset, Features, Json, List, Value, config
 
-_BATCH_ROWS = 1000
-_BATCH_CHARACTERS = 2**24
+from trl_fused.data.errors import FileError, RowError, show
+from trl_fused.data.layouts.messages import to_json
+from trl_fused.data.layouts.standard import Row, check_same_kind
+from trl_fused.data.names import IMAGE_COLUMNS, TEXT_COLUMNS, TRL_COLUMNS, plain
+from trl_fused.data.spool import Spool
 
+_BATCH_ROWS, _BATCH_BYTES = 1000, 2**24
 
-def store(rows: Iterable[dict[str, Any]], features: Features) -> Dataset:
-    """The rows as a memory-mapped data set. Values of a `Json` feature must be JSON text already.
-
-    The file is named after its content. So it is never stale, processes that load one file together agree on it, and
-    what is mapped from it, such as its tokens, is found in the cache by the next run.
-    """
-    cache = Path(config.HF_DATASETS_CACHE) / "trl_fused"
-    cache.mkdir(parents=True, exist_ok=True)
-    schema = features.arrow_schema
-    stored = pa.schema([(column, _storage_type(feature)) for column, feature in features.items()])
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
-        written = Path(scratch) / "rows.arrow"
-        with pa.OSFile(str(written), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-            for batch in _batches(rows):
-                writer.write_table(pa.Table.from_pylist(batch, stored).cast(schema))
-        with written.open("rb") as file:
-            target = cache / hashlib.file_digest(file, "sha256").hexdigest()[:32] / "rows.arrow"
-        target.parent.mkdir(exist_ok=True)
-        if not target.exists():
-            written.replace(target)
-    return Dataset.from_file(str(target))
+_TEXT, _JSON = Value("string"), Json()
+_PLAIN_MESSAGES = List({"role": _TEXT, "content": _TEXT})
+# Tool calls and content parts differ from message to message; one Arrow type for all would fill them with nulls.
+_RICH_MESSAGES = List(_JSON)
+_FIXED = {"label": Value("bool"), "tools": _TEXT, "chat_template_kwargs": _JSON}
+_SCALARS = {bool: Value("bool"), int: Value("int64"), float: Value("float64"), str: _TEXT}
+_NULL = Value("null")
+_ROUNDED = (
+    "A tool call, a template argument or a kept column holds a decimal number that datasets reads back with a "
+    "rounding error, as in 0.30000000000000004 for 0.3, and the model will see it so. Write such numbers as strings "
+    "to keep their digits."
+)
 
 
-def _storage_type(feature: Any) -> pa.DataType:
-    if isinstance(feature, Json):
-        return pa.string()
-    if isinstance(feature, List) and isinstance(feature.feature, Json):
-        return pa.list_(pa.string())
-    return Features(column=feature).arrow_schema.field(0).type
+def scratch_file() -> IO[bytes]:
+    """In the cache, since the system's temporary folder may be memory."""
+    return tempfile.TemporaryFile(dir=_cache())
 
 
-def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += _size(row)
-        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _cache() -> Path:
+    folder = Path(config.HF_DATASETS_CACHE) / "trl_fused"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return 0
+class Store:
+    """An Arrow file's types are fixed at its start and may depend on its last row, so the rows wait in `scratch`."""
+
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._spool = Spool(scratch)
+        self._features: dict[str, Any] = {}
+        self._first: Row | None = None
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def add(self, rows: list[Row], source: Features) -> None:
+        """Adds all of the rows or, with a `RowError`, none. `source` has the types of their images."""
+        for row in rows:
+            check_same_kind(row, self._first or row)
+        types = [{column: _feature(column, value, source) for column, value in row.items()} for row in rows]
+        for row, features in zip(rows, types, strict=True):
+            self._first = self._first or row
+            self._spool.append(row)
+            for column, feature in features.items():
+                if (before := self._features.setdefault(column, feature)) is not feature:
+                    self._features[column] = _wider(column, before, feature)
+
+    def dataset(self) -> Dataset:
+        """The file is named after its content. So it is never stale, processes that load one file together agree on
+        it, and what is mapped from it, such as its tokens, is found in the cache by the next run."""
+        features = self._features
+        if any(feature is _RICH_MESSAGES for feature in features.values()):
+            # TRL compares and joins the columns' messages, so all are stored in one way.
+            features |= {column: _RICH_MESSAGES for column in TEXT_COLUMNS if column in features}
+        schema = Features(features).arrow_schema
+        as_text = {c: _TEXT if f is _JSON else List(_TEXT) if f is _RICH_MESSAGES else f for c, f in features.items()}
+        text_schema = Features(as_text).arrow_schema
+        with tempfile.TemporaryDirectory(dir=_cache()) as scratch:
+            written = Path(scratch) / "rows.arrow"
+            with pa.ipc.new_stream(str(written), schema) as writer:
+                for rows in self._spool.batches(_BATCH_ROWS, _BATCH_BYTES):
+                    columns = {column: _encoded(column, feature, rows) for column, feature in features.items()}
+                    writer.write_table(pa.table(columns, text_schema).cast(schema))
+            with written.open("rb") as file:
+                target = _cache() / hashlib.file_digest(file, "sha256").hexdigest()[:32] / "rows.arrow"
+            target.parent.mkdir(exist_ok=True)
+            # A whole copy stays, since its time of writing is part of the data set's fingerprint.
+            if not (target.exists() and filecmp.cmp(written, target, shallow=False)):
+                written.replace(target)
+        return Dataset.from_file(str(target))
+
+
+def _feature(column: str, value: Any, source: Features) -> Any:
+    if column in IMAGE_COLUMNS:
+        if found := [feature for name, feature in source.items() if plain(name) == column]:
+            return found[0]
+        raise FileError(
+            f"the row has an {column} column. Images are read from Parquet files and saved data sets only; build one "
+            "with datasets.Image, or remove the column."
+        )
+    if column in TEXT_COLUMNS and isinstance(value, list):
+        rich = [message for message in value if len(message) > 2 or not isinstance(message["content"], str)]
+        for message in rich:
+            _check_json(message)
+        return _RICH_MESSAGES if rich else _PLAIN_MESSAGES
+    if isinstance(value, dict | list) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
+        _check_json(value)
+        return _JSON
+    return _FIXED.get(column) or (_NULL if value is None else _SCALARS[type(value)])
+
+
+def _wider(column: str, one: Any, other: Any) -> Any:
+    if one is _NULL or other is _NULL:
+        return other if one is _NULL else one
+    if column in TRL_COLUMNS:
+        return _RICH_MESSAGES if column in TEXT_COLUMNS else one
+    numbers = (_SCALARS[int], _SCALARS[float])
+    return _SCALARS[float] if one in numbers and other in numbers else _JSON
+
+
+def _check_json(value: Any) -> None:
+    text = to_json(value)
+    try:
+        stored = _JSON.decode_example(text)
+    except ValueError as error:  # an integer past 64 bits, say; it would otherwise fail in the middle of tokenizing
+        raise RowError(f"{show(value)} has a value that datasets cannot store ({error}). Put it in quotes.") from None
+    if stored != value:
+        warnings.warn(_ROUNDED, UserWarning, stacklevel=1)
+
+
+def _encoded(column: str, feature: Any, rows: list[Mapping[str, Any]]) -> list[Any]:
+    values = [row.get(column) for row in rows]
+    if feature is _RICH_MESSAGES:
+        return [list(map(to_json, messages or ())) for messages in values]
+    if column == "chat_template_kwargs":  # TRL unpacks it, so no row may have a null
+        return [to_json(value or {}) for value in values]
+    if feature is _JSON:
+        return [None if value is None else to_json(value) for value in values]
+    return [value or [] for value in values] if column == "images" else values

@@ -1,5 +1,6 @@
-"""Runs the row checks around TRL's tokenizing."""
+"""Prepares a trainer's rows, and runs the row checks around their tokenizing."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -8,11 +9,12 @@ import numpy as np
 from datasets import Dataset
 from transformers import Trainer
 
-from trl_fused.batch.sequences import IGNORE_INDEX
+from trl_fused.compat.tokenize_row import detached_tokenize_row
 from trl_fused.data import ROW_NUMBER, check_rows, check_tokens
+from trl_fused.data.checks.scored import check_scored
+from trl_fused.data.names import IMAGE_COLUMNS
 from trl_fused.model.anatomy import Anatomy
-
-_SIDES = ("chosen", "rejected")
+from trl_fused.trainers.labelled_pairs import tokenize_pairs
 
 
 def for_each(datasets: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
@@ -24,7 +26,7 @@ def for_each(datasets: Any, name: str, change: Callable[[Any, str], Any]) -> Any
 
 def checked(dataset: Any, name: str, paired: bool) -> Any:
     dataset = check_rows(dataset, name)
-    if paired and "chosen" not in (dataset.column_names or next(iter(dataset))):
+    if paired and "chosen" not in _columns(dataset):
         raise ValueError(f"The {name} dataset has labelled rows, not chosen and rejected pairs. Only KTO takes those.")
     return dataset
 
@@ -32,16 +34,37 @@ def checked(dataset: Any, name: str, paired: bool) -> Any:
 def checked_and_numbered(dataset: Any, name: str, paired: bool) -> Any:
     """The numbers let later checks name the user's rows after TRL has dropped and shuffled some."""
     dataset = checked(dataset, name, paired)
-    if isinstance(dataset, Dataset) and ROW_NUMBER not in dataset.column_names:
-        return dataset.add_column(ROW_NUMBER, np.arange(len(dataset)))
-    return dataset
+    if not isinstance(dataset, Dataset):
+        return dataset.map(lambda _, index: {ROW_NUMBER: index}, with_indices=True)
+    return dataset if ROW_NUMBER in dataset.column_names else dataset.add_column(ROW_NUMBER, np.arange(len(dataset)))
 
 
-def unnumbered(dataset: Any) -> Any:
-    return dataset.remove_columns(ROW_NUMBER) if ROW_NUMBER in (dataset.column_names or ()) else dataset
+def _columns(dataset: Any) -> list[str]:
+    return dataset.column_names or list(next(iter(dataset)))
 
 
-class CheckedTokens(Trainer):
+class _NumberedRows(Trainer):
+    # For each data set but a stream, the user's number of each prepared row.
+    _row_numbers: dict[str, np.ndarray]
+
+    def _unnumbered(self, dataset: Any, name: str) -> Any:
+        if isinstance(dataset, Dataset):
+            numbers = dataset.select_columns(ROW_NUMBER).with_format("arrow")[:]
+            self._row_numbers[name] = numbers[ROW_NUMBER].to_numpy()
+        return dataset.remove_columns(ROW_NUMBER)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        own = dict(self._row_numbers)  # rows that are passed here go by the name "eval" only while they are scored
+        try:
+            return super().evaluate(self._for_evaluation(eval_dataset), *args, **kwargs)
+        finally:
+            self._row_numbers = own
+
+    def _for_evaluation(self, eval_dataset: Any) -> Any:
+        return eval_dataset
+
+
+class CheckedTokens(_NumberedRows):
     """The row checks of DPO and KTO."""
 
     _sides: ClassVar[int]
@@ -59,10 +82,11 @@ class CheckedTokens(Trainer):
         **options: Any,
     ) -> None:
         # TRL leaves rows with images to the collator, so they never reach _prepare_dataset.
-        if train_dataset is not None and {"image", "images"} & set(next(iter(train_dataset), ())):
+        if train_dataset is not None and set(IMAGE_COLUMNS) & set(next(iter(train_dataset), ())):
             check = partial(checked, paired=self._sides == 2)
             train_dataset, eval_dataset = check(train_dataset, "train"), for_each(eval_dataset, "eval", check)
         self._token_checks: list[Callable[..., None]] = []
+        self._row_numbers = {}
         super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *more, **options)
 
     def _check_against_model(self) -> None:
@@ -87,7 +111,9 @@ class CheckedTokens(Trainer):
             # During __init__ the model's vocabulary is known only later.
             if len(tokenized) == 0 or self._knows_model:
                 self._run_token_checks()
-        return unnumbered(tokenized)
+        if "prompt_ids" not in _columns(rows):  # evaluate() prepares each set of a dict twice
+            check_scored(tokenized, dataset_name, processing_class)
+        return self._unnumbered(tokenized, dataset_name)
 
     def _run_token_checks(self) -> None:
         checks, self._token_checks = self._token_checks, []
@@ -95,12 +121,8 @@ class CheckedTokens(Trainer):
             check(vocab_size=Anatomy(self.model).input_size if self._knows_model else None)
 
 
-def _both_answered(chosen_labels: list[int], rejected_labels: list[int]) -> bool:
-    return all(max(labels, default=IGNORE_INDEX) != IGNORE_INDEX for labels in (chosen_labels, rejected_labels))
-
-
-class CheckedLabels(Trainer):
-    """The row checks of CPO and ORPO."""
+class CheckedLabels(_NumberedRows):
+    """Prepares and checks the rows of CPO and ORPO. TRL's own `__init__` would refuse many rows that DPO takes."""
 
     def __init__(
         self,
@@ -112,28 +134,41 @@ class CheckedLabels(Trainer):
         *more: Any,
         **options: Any,
     ) -> None:
-        given = {"train": train_dataset, "eval": eval_dataset}
-        for name, dataset in given.items():
-            if dataset is not None and not isinstance(dataset, Dataset):
-                raise ValueError(f"The {name} dataset is a {type(dataset).__name__}; {self._name} needs a Dataset.")
-        rows = {
-            name: checked_and_numbered(dataset, name, True) for name, dataset in given.items() if dataset is not None
-        }
-        super().__init__(model, args, data_collator, rows.get("train"), rows.get("eval"), *more, **options)
-        for name, dataset in rows.items():
-            # Older releases of TRL keep rows whose prompt leaves no room for an answer.
-            labels = [f"{side}_labels" for side in _SIDES]
-            tokenized = getattr(self, f"{name}_dataset")
-            tokenized = tokenized.filter(_both_answered, input_columns=labels) if len(tokenized) else tokenized
-            self._check_tokens(tokenized, name, len(dataset))
-            setattr(self, f"{name}_dataset", unnumbered(tokenized))
+        self._subclass_attributes = list(vars(self))
+        self._row_numbers = {}
+        train, evaluation = (
+            for_each(train_dataset, "train", self._checked),
+            for_each(eval_dataset, "eval", self._checked),
+        )
+        empty = (None if rows is None else Dataset.from_dict({"prompt": []}) for rows in (train, evaluation))
+        super().__init__(model, args, data_collator, *empty, *more, **options)
+        self.train_dataset = self._tokenized(train, "train")
+        self.eval_dataset = for_each(evaluation, "eval", self._tokenized)
 
-    def _check_tokens(self, dataset: Dataset, name: str, rows_before: int) -> None:
-        if len(dataset):
-            # These are whole sequences, cut to length. A prompt put before both changes nothing that is checked.
-            suffix = "labels" if self.is_encoder_decoder else "input_ids"
-            columns = {"prompt_input_ids": "prompt_ids", **{f"{side}_{suffix}": f"{side}_ids" for side in _SIDES}}
-            dataset = dataset.select_columns([*columns, ROW_NUMBER]).rename_columns(columns)
-        vocab_size = Anatomy(self.model).input_size
-        settings = {"max_length": self.max_length, "truncation_mode": "keep_end", "vocab_size": vocab_size}
-        check_tokens(dataset, name, rows_before=rows_before, **settings)
+    def _for_evaluation(self, eval_dataset: Any) -> Any:
+        def prepared(dataset: Any, name: str) -> Any:
+            is_ready = isinstance(dataset, str) or "chosen_labels" in _columns(dataset)
+            return dataset if is_ready else self._tokenized(self._checked(dataset, name), name)
+
+        return for_each(eval_dataset, "eval", prepared)
+
+    def _checked(self, dataset: Any, name: str) -> Dataset:
+        if not isinstance(dataset, Dataset):
+            raise ValueError(f"The {name} dataset is a {type(dataset).__name__}; {self._name} needs a Dataset.")
+        if set(IMAGE_COLUMNS) & set(dataset.column_names):
+            warnings.warn(
+                f"The {name} dataset has images, which {self._name} doesn't show to the model. DPO and KTO do.",
+                UserWarning,
+                stacklevel=2,
+            )
+        return checked_and_numbered(dataset, name, paired=True)
+
+    def _tokenized(self, rows: Dataset, name: str) -> Dataset:
+        # What `tokenize_row` finds in TRL, where it runs before the trainer has a model.
+        attributes = {
+            key: value
+            for key, value in vars(self).items()
+            if key in ("processing_class", *self._subclass_attributes) or isinstance(value, int | float | str | None)
+        }
+        tokenize_row = detached_tokenize_row(type(self), attributes)
+        return self._unnumbered(tokenize_pairs(rows, name, self, tokenize_row, Anatomy(self.model).input_size), name)

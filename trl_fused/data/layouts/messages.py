@@ -3,9 +3,12 @@
 import json
 from typing import Any
 
+from datasets import Json
+
 from trl_fused.data.errors import RowError, show
-from trl_fused.data.json_rows import SpelledFloat
 from trl_fused.data.limits import check_depth
+from trl_fused.data.read.json_rows import SpelledFloat
+from trl_fused.data.read.text_file import has_surrogates
 
 Message = dict[str, Any]
 
@@ -25,6 +28,20 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value != value or value == [] or value == {}
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    message = {_KEYS.get(str(key).strip().casefold(), key): item for key, item in value.items()}
+    return str(message.get("role")).strip().casefold() in _ROLES and bool(message.keys() & {"content", "tool_calls"})
+
+
+def to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise RowError(f"{show(value)} holds a value that JSON lacks ({error}). Store it as text.") from None
 
 
 def as_text(value: Any, column: str) -> str:
@@ -105,4 +122,24 @@ def _message(raw: Any, column: str) -> Message:
         message["content"] = ""
     else:
         message["content"] = as_text(content, f"the content of a message in {column}")
+    if isinstance(message.get("tool_calls"), list):
+        message["tool_calls"] = list(map(_with_decoded_arguments, message["tool_calls"]))
     return message
+
+
+def _with_decoded_arguments(call: Any) -> Any:
+    """OpenAI's API gives a call's arguments as JSON text, which a chat template would encode once more.
+
+    Text that is no JSON object, or that could not be stored as one, stays: a rejected call may well be malformed.
+    """
+    if not isinstance(call, dict):
+        return call
+    if "function" in call:
+        return call | {"function": _with_decoded_arguments(call["function"])}
+    try:
+        arguments = as_structure(call.get("arguments"), "arguments", dict)
+        text = to_json(arguments)
+        Json().decode_example(text)
+    except ValueError:
+        return call
+    return call if has_surrogates(text) else call | {"arguments": arguments}

@@ -3,43 +3,56 @@
 from dataclasses import asdict
 from typing import Any
 
+from trl_fused.data.checks.figures import PACKING_BATCH
+from trl_fused.data.checks.survey import Model, Survey, survey
+from trl_fused.data.checks.template import FAULTS, describe
 from trl_fused.data.errors import Tally
 from trl_fused.data.load import Loaded
-from trl_fused.data.survey import PACKING_BATCH, Model, Survey, survey
 
 
 def build_report(loaded: Loaded, model: Model | None) -> dict[str, Any]:
-    found = survey(loaded, model)
+    found, sources, left_out = survey(loaded, model), loaded.origin.sources, loaded.left_out
     paired = len(found.answers) == 2
 
     def tally(rows: Tally, applies: bool = True) -> dict[str, Any] | None:
-        return asdict(rows) if applies else None
+        files = {"files": [sources[place.source].name for place in rows.first]} if len(sources) > 1 else {}
+        return {"count": rows.count, "first": [place.number for place in rows.first], **files} if applies else None
 
+    example = None
+    if (place := found.example_place) is not None:
+        where = loaded.origin.where(place)
+        example = {"at": place.number, "where": where, "sequences": [*map(asdict, found.example)]}
     warnings, errors = _findings(found, loaded, model)
     return {
-        "source": loaded.records.name,
-        "format": loaded.records.format,
+        "source": loaded.origin.name,
+        "format": ", ".join(dict.fromkeys(source.format for source in sources)),
         "layout": loaded.layout,
-        "paired": paired,
+        "paired": "chosen" in loaded.dataset.column_names,
         "conversational": found.chat,
         "ignored_columns": loaded.ignored_columns,
         "model": model.tokenizer.name_or_path if model else None,
+        "method": model.method if model else None,
         "max_length": model.max_length if model else None,
-        "rows": len(loaded.placed),
-        "blank_rows": loaded.blank_rows,
-        "numbered_by": loaded.records.unit,
+        "truncation_mode": model.truncation_mode if model else None,
+        "rows": len(loaded.dataset),
+        "blank_rows": left_out.blank_rows,
+        "numbered_by": sources[0].unit,
+        "invalid": tally(left_out.invalid, left_out.options.skip_invalid),
+        "ties": tally(left_out.ties, left_out.ties.count > 0),
+        "single_answers": tally(left_out.lone, left_out.lone.count > 0),
         "identical": tally(found.identical, paired),
         "identical_when_cut": tally(found.identical_when_cut, paired and model is not None),
         "empty": tally(found.empty),
         "duplicate": tally(found.duplicate),
         "cut": tally(found.cut, model is not None),
         "dropped": tally(found.dropped, model is not None),
+        "template": {fault: tally(rows) for fault, rows in sorted(found.template.items())} if model else None,
         "labels": None if paired else _labels(found.desirable, found.undesirable),
         "length_unit": "tokens" if model else "characters",
         "lengths": found.lengths,
         "histogram": found.histogram,
         "packing": _packing(found),
-        "example": {"at": found.example_place, "sequences": [*map(asdict, found.example)]} if found.example else None,
+        "example": example,
         "warnings": warnings,
         "errors": errors,
     }
@@ -75,12 +88,11 @@ def _packing(found: Survey) -> dict[str, Any] | None:
 
 def _findings(found: Survey, loaded: Loaded, model: Model | None) -> tuple[list[str], list[str]]:
     """The warnings, and the reasons for which a trainer would refuse the rows."""
-    rows, unit = len(loaded.placed), loaded.records.unit
-    warnings: list[str] = []
+    rows, warnings = found.rows, list(loaded.warnings)
     errors: list[str] = []
 
     def among(tally: Tally) -> str:
-        return f"in {tally.count:,} of {rows:,} rows ({tally.named(unit)})"
+        return f"in {tally.count:,} of {rows:,} rows ({loaded.origin.named(tally)})"
 
     for tally, what, remedy in (
         (found.identical, "Chosen and rejected are identical", "They teach no preference; remove them."),
@@ -95,6 +107,7 @@ def _findings(found: Survey, loaded: Loaded, model: Model | None) -> tuple[list[
     if model is None:
         return warnings, errors
 
+    warnings += [describe(fault, among(found.template[fault])) for fault in FAULTS if fault in found.template]
     if not found.chat and model.tokenizer.chat_template:
         warnings.append(
             "The rows are plain text and the model is a chat model, so they would reach it without its chat "

@@ -11,14 +11,13 @@ import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset, Features, IterableDataset, Value
 
 from trl_fused.data.errors import RowError, Tally, show, show_columns
-from trl_fused.data.labels import LabelReader
+from trl_fused.data.layouts.columns import unread_prompt_column
+from trl_fused.data.layouts.labels import LabelReader
+from trl_fused.data.names import IMAGE_COLUMNS
 
-IMAGE_COLUMNS = ("image", "images")
-# Where other layouts keep the prompt. TRL passes over these columns, and would train on the answers alone.
-PROMPT_LIKE = ("instruction", "input", "question", "query", "context", "conversations", "messages", "history")
+HEAD = 256  # the rows of a stream that are checked at the start
 
 _BATCH = 1000
-_HEAD = 256
 _CONVERT = "Read the data with trl_fused.load_preferences, which converts other layouts and column names."
 
 
@@ -39,7 +38,7 @@ def check_rows(dataset: Dataset | IterableDataset, name: str) -> Dataset | Itera
     readable = dataset.with_format(None)
     if features:
         readable = readable.select_columns([column for column in features if column not in IMAGE_COLUMNS])
-    head = list(islice(readable, _HEAD if isinstance(dataset, IterableDataset) else 1))
+    head = list(islice(readable, HEAD if isinstance(dataset, IterableDataset) else 1))
     if not head:
         raise ValueError(f"The {name} dataset has no rows.")
     form = _find_form(head[0], name)
@@ -114,15 +113,6 @@ def _find_form(row: Mapping[str, Any], name: str) -> _Form:
                 f"Remove that column. Or: {_CONVERT}"
             )
     return _Form(answers, chat, "prompt" in row and not redundant_prompt, redundant_prompt)
-
-
-def unread_prompt_column(row: Mapping[str, Any], answer: str) -> str | None:
-    """In a row without `prompt`, a column that seems to hold a prompt which the text of the answer lacks."""
-    for column, value in row.items():
-        known = column.strip().casefold() in ("prompt", *PROMPT_LIKE)
-        if known and value and not (isinstance(value, str) and value.strip() in answer):
-            return column
-    return None
 
 
 class _Checker:
@@ -247,13 +237,13 @@ def _all_say_something(texts: pa.ChunkedArray) -> bool:
 def _check_transformed(dataset: Dataset, name: str) -> Dataset:
     """A transform makes rows as they are read, at a cost unknown here, so only the first ones are checked."""
     checker = _Checker(name, _find_form(dataset[0], name), None)
-    for index, row in enumerate(islice(dataset, _HEAD)):
+    for index, row in enumerate(islice(dataset, HEAD)):
         label = checker(row, index)
         if label is not None and label != row["label"]:
             raise ValueError(
                 f"The {name} dataset, row {index}: label is {show(row['label'])}. Have its transform return booleans."
             )
-    checker.warn(f" among the first {min(_HEAD, len(dataset))}")
+    checker.warn(f" among the first {min(HEAD, len(dataset))}")
     return dataset
 
 

@@ -1,29 +1,22 @@
-"""Opens a text file however it was encoded and compressed."""
+"""Opens a text file."""
 
 import gzip
-import io
 import json
 import re
 from pathlib import Path
-from typing import TextIO
+from typing import IO, Any
 
 from trl_fused.data.errors import RowError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def open_text(path: Path) -> TextIO:
-    """UTF-8, -16 or -32, gzipped or not, with every line end read as a newline.
-
-    Bytes that don't decode come through as surrogates, for `check_encoding` to refuse once their line is known.
-    """
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    opener = gzip.open if compressed else open
+def open_text(path: Path, gzipped: bool) -> IO[str]:
+    """Bytes that don't decode come through as surrogates, for `check_encoding` to refuse once their line is known."""
+    opener: Any = gzip.open if gzipped else open
     with opener(path, "rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    return io.TextIOWrapper(opener(path, "rb"), encoding=encoding, errors=errors)
+    return opener(path, "rt", encoding=encoding, errors="surrogateescape" if "8" in encoding else "surrogatepass")
 
 
 def has_surrogates(text: str) -> bool:

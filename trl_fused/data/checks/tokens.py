@@ -60,7 +60,7 @@ def check_tokens(
         for index in _equally_long(table, max_length) if paired else ():
             prompt, chosen, rejected = (table[column][index].as_py() for column in columns)
             if (prompt + chosen)[kept] == (prompt + rejected)[kept]:
-                identical.add(numbers[index])
+                identical.add(int(numbers[index]))
                 by_truncation += chosen != rejected
 
     if len(dataset) < rows_before:

@@ -1,0 +1,40 @@
+"""Figures on the lengths of a data set's rows."""
+
+import numpy as np
+
+PACKING_BATCH = 8
+
+_BINS = 10
+_PERCENTILES = (50, 90, 95, 99)
+
+
+def percentiles(values: np.ndarray) -> dict[str, int]:
+    found = np.percentile(values, _PERCENTILES, method="inverted_cdf")
+    percentiles = {f"p{p}": int(value) for p, value in zip(_PERCENTILES, found, strict=True)}
+    return {"min": int(values.min()), **percentiles, "max": int(values.max())}
+
+
+def histogram(values: np.ndarray) -> list[dict[str, int]]:
+    """Bins of one width up to the 99th percentile, and one for the rest, so that an outlier flattens nothing."""
+    low, high = int(values.min()), int(np.percentile(values, 99, method="inverted_cdf"))
+    edges = list(range(low, high + 1, (high - low) // _BINS + 1)) + [high + 1]
+    if values.max() > high:
+        edges.append(int(values.max()) + 1)
+    counts, _ = np.histogram(values, edges)
+    return [{"from": a, "to": b - 1, "rows": int(n)} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
+
+
+def packing(lengths: np.ndarray, shared: np.ndarray, max_length: int) -> tuple[int, int]:
+    """The tokens of one shuffled epoch, padded and packed. `lengths` is [rows, prompt and answers]."""
+    order = np.random.default_rng(0).permutation(len(lengths))
+    padded = packed = 0
+    for start in range(0, len(order), PACKING_BATCH):
+        rows = order[start : start + PACKING_BATCH]
+        prompts, answers = lengths[rows, :1], lengths[rows, 1:]
+        paired = answers.shape[1] == 2
+        if not paired:  # KTO also runs each prompt with another row's completion, as a batch of its own
+            answers = np.hstack([answers, np.roll(answers, 1, axis=0)])
+        sequences = (prompts + answers).clip(max=max_length)  # [batch, 2]
+        padded += len(rows) * int(2 * sequences.max() if paired else sequences.max(axis=0).sum())
+        packed += int(sequences.sum() - shared[rows].sum())
+    return padded, packed

@@ -1,0 +1,1 @@
+"""Records to rows in TRL's format."""

@@ -1,0 +1,73 @@
+"""A stream of records as a stream of TRL's rows."""
+
+import warnings
+from typing import Any
+
+from datasets import Features, IterableDataset
+
+from trl_fused.data.errors import FileError, RowError, show
+from trl_fused.data.layouts.reader import RowReader
+from trl_fused.data.layouts.standard import Row, check_same_kind
+from trl_fused.data.left_out import LeftOut, unread
+from trl_fused.data.names import plain
+from trl_fused.data.options import Options
+from trl_fused.data.read.arrow import class_names
+from trl_fused.data.read.records import Origin, Place, Record, Records
+
+# Every row needs the same keys, though only some rows may have tools or images.
+_EMPTY: Row = {"tools": None, "chat_template_kwargs": {}, "image": None, "images": []}
+
+
+def read_stream(stream: IterableDataset, name: str, options: Options) -> IterableDataset:
+    """Converts the first row now and the others as they are read."""
+    trial = _Conversion(name, stream.features, options)
+    for index, record in enumerate(stream):
+        if rows := trial(record, index):
+            break
+    else:
+        raise ValueError(" ".join([f"{name} has no rows.", *trial.left_out.messages()]))
+    if absent := [column for column in options.keep_columns if column not in trial.reader.kept]:
+        raise ValueError(f"{name} has no column {show(absent[0])} to keep. Correct keep_columns.")
+    for message in unread([trial.reader], trial.left_out.origin, options):
+        warnings.warn(message, UserWarning, stacklevel=2)
+
+    convert, first = _Conversion(name, stream.features, options), rows[0]
+    # OpenAI's layout keeps its tools inside the prompt's column.
+    inner = [key for value in record.values() if isinstance(value, dict) and "messages" in value for key in value]
+    columns = dict.fromkeys([*first, *(column for column in map(plain, [*record, *inner]) if column in _EMPTY)])
+
+    def converted(batch: dict[str, list[Any]], indices: list[int]) -> dict[str, list[Any]]:
+        rows = convert({column: values[0] for column, values in batch.items()}, indices[0], first)
+        convert.warn()
+        return {column: [row.get(column, _EMPTY.get(column)) for row in rows] for column in columns}
+
+    return stream.map(converted, with_indices=True, batched=True, batch_size=1, remove_columns=[*record])
+
+
+class _Conversion:
+    def __init__(self, name: str, features: Features | None, options: Options) -> None:
+        self._features = features or Features()
+        self._warned = [0, 0, 0]
+        self.reader = RowReader(options, from_cells=False)
+        self.left_out = LeftOut(Origin([Records(name, "stream", "row", iter(()))]), options)
+
+    def __call__(self, record: Record, index: int, first: Row | None = None) -> list[Row]:
+        place = Place(0, index, 0)
+        try:
+            made = self.reader(record | class_names(record, self._features))
+            if made.score is not None:
+                raise FileError("rows with a score each are grouped by prompt, which a stream can't be. Don't stream.")
+            for row in made.rows:
+                check_same_kind(row, first or row)
+        except RowError as error:
+            self.left_out.broken(error, place)
+            return []
+        self.left_out.count(made, place)
+        return made.rows
+
+    def warn(self) -> None:
+        """A stream may have no end at which to give the counts, so they come whenever one has grown tenfold."""
+        counts = [tally.count for tally in (self.left_out.invalid, self.left_out.ties, self.left_out.lone)]
+        if any(count > 10 * warned for count, warned in zip(counts, self._warned, strict=True)):
+            self._warned = counts
+            warnings.warn(f"So far: {' '.join(self.left_out.messages())}", UserWarning, stacklevel=1)
