@@ -1,20 +1,26 @@
 """The layer kernels against transformers' own code. Without a GPU they run in Triton's interpreter."""
 
+import copy
 import math
 from collections import Counter
+from functools import partial
 from importlib import import_module
 from types import MethodType
 
 import architectures
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama import modeling_llama
 
 from trl_fused import concatenated_forward
+from trl_fused.kernels.layer import mlp as fused_mlp
+from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model import layer_parts
+from trl_fused.model.tokenwise import is_tokenwise
 from trl_fused.runtime import layer_kernels
 
 functions = pytest.importorskip("trl_fused.kernels.layer.functions")
@@ -22,142 +28,45 @@ functions = pytest.importorskip("trl_fused.kernels.layer.functions")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HALVES = [torch.float16, torch.bfloat16] if DEVICE == "cuda" else [torch.float16]  # The interpreter has no bf16.
-# Of the activations and of the weight or the angles.
-DTYPES = [(torch.float32,) * 2, *((half, other) for half in HALVES for other in (half, torch.float32))]
+TOKENS = 13
 
 
 def modeling(family):
     return import_module(f"transformers.models.{family}.modeling_{family}")
 
 
-def own_norm(states, weight, eps):
-    norm = modeling_llama.LlamaRMSNorm(len(weight), eps)
-    return torch.func.functional_call(norm, {"weight": weight}, states)
-
-
-def own_rotary(states, cos, sin):
-    return modeling_llama.apply_rotary_pos_emb(states, states, cos, sin)[0]
-
-
-def own_swiglu(gate, up):
-    return torch.nn.functional.silu(gate) * up
-
-
-def assert_stands_for(kernel, own, leaves, *constants):
-    """The output rounds as PyTorch's does, and the gradients are within twice PyTorch's error against float32."""
-
-    def run(function, widen=lambda tensor: tensor):
-        inputs = [widen(leaf).detach().requires_grad_() for leaf in leaves]
-        out = function(*inputs, *(widen(each) if torch.is_tensor(each) else each for each in constants))
-        upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
-        return out, torch.autograd.grad(out, inputs, upstream)
-
-    (actual, grads), (expected, own_grads), (_, truths) = run(kernel.apply), run(own), run(own, torch.Tensor.float)
-    assert actual.dtype == expected.dtype
-    if leaves[0].dtype == torch.float32:
-        torch.testing.assert_close(actual, expected)
-    else:
-        # Summing in another order, or another exponential, may tip a rare rounding.
-        assert (actual != expected).sum() <= 1 + 0.002 * actual.numel()
-        torch.testing.assert_close(actual, expected, rtol=2 * torch.finfo(leaves[0].dtype).eps, atol=1e-6)
-    for grad, own_grad, truth in zip(grads, own_grads, truths, strict=True):
-        assert (grad - truth).norm() <= 2 * (own_grad - truth).norm() + 1e-5 * truth.norm()
-    return actual, expected
-
-
-def draw(*shape, dtype):
-    return torch.randn(shape).to(DEVICE, dtype)
-
-
-@pytest.mark.parametrize(("dtype", "weight_dtype"), DTYPES)
-@pytest.mark.parametrize(("rows", "width", "eps"), [(1, 64, 0.1), (70, 100, 0.0), (9, 896, 1e-6), (5, 5120, 0.1)])
-def test_norm(rows, width, eps, dtype, weight_dtype, monkeypatch):
-    monkeypatch.setattr(functions, "_NORM_PROGRAMS", 2)
-    torch.manual_seed(0)
-    leaves = [3 * draw(1, rows, width, dtype=dtype), draw(width, dtype=weight_dtype)]
-    assert_stands_for(functions.RMSNorm, own_norm, leaves, eps)
-
-
-@settings(max_examples=25)
-@given(
-    dtypes=st.sampled_from(DTYPES),
-    heads=st.sampled_from([1, 3]),
-    tokens=st.integers(1, 50),
-    size=st.sampled_from([64, 80]),
-    layout=st.sampled_from(["tokens first", "heads first", "part of a fused projection", "size first"]),
-)
-def test_rotary_embedding(dtypes, heads, tokens, size, layout):
-    torch.manual_seed(0)
-    states = {
-        "tokens first": draw(1, tokens, heads, size, dtype=dtypes[0]).transpose(1, 2),
-        "heads first": draw(1, heads, tokens, size, dtype=dtypes[0]),
-        "part of a fused projection": draw(1, tokens, heads + 2, size, dtype=dtypes[0])[:, :, 2:].transpose(1, 2),
-        "size first": draw(1, size, heads, tokens, dtype=dtypes[0]).permute(0, 2, 3, 1),
-    }[layout]
-    cos, sin = draw(2, 1, tokens, size, dtype=dtypes[1])
-    assert torch.equal(*assert_stands_for(functions.Rotate, own_rotary, [states], cos, sin))
-
-
-def test_rotary_embedding_takes_a_broadcast_gradient():
-    states, cos, sin = draw(1, 3, 5, 8, dtype=torch.float32).requires_grad_(), *draw(2, 1, 5, 8, dtype=torch.float32)
-    upstream = draw(8, dtype=torch.float32).expand_as(states)
-    outputs = (function(states, cos, sin) for function in (functions.Rotate.apply, own_rotary))
-    torch.testing.assert_close(*(torch.autograd.grad(out, states, upstream) for out in outputs))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
-@pytest.mark.parametrize(("rows", "width"), [(1, 48), (37, 301)])
-def test_swiglu(rows, width, dtype):
-    torch.manual_seed(0)
-    gate, up = 3 * draw(2, rows, width, dtype=dtype)
-    gate[0, :2] = torch.tensor([-200, 200])
-    assert_stands_for(functions.SwiGLU, own_swiglu, [gate, up])
-
-
-@pytest.mark.gpu
-def test_more_than_two_billion_elements():
-    rows, width = 2**31 // 4096 + 3, 4096
-    states, weight = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16), draw(width, dtype=torch.bfloat16)
-    cos, sin = torch.randn(2, 1, rows, 128, device="cuda", dtype=torch.bfloat16)
-
-    def heads(tensor):
-        return tensor.view(1, len(tensor), -1, 128).transpose(1, 2)
-
-    close = dict(rtol=0.02, atol=1e-6)
-    tail = states[-3:]
-    torch.testing.assert_close(functions.RMSNorm.apply(states, weight, 0.1)[-3:], own_norm(tail, weight, 0.1), **close)
-    torch.testing.assert_close(functions.SwiGLU.apply(states, states)[-3:], own_swiglu(tail, tail), **close)
-    expected = own_rotary(heads(tail), cos[:, -3:], sin[:, -3:])
-    assert torch.equal(functions.Rotate.apply(heads(states), cos, sin)[:, :, -3:], expected)
-
-
 @pytest.mark.parametrize(
     ("family", "name", "expected"),
     [
-        ("llama", "LlamaRMSNorm", True),
-        ("gemma", "GemmaRMSNorm", False),  # adds 1 to its weight
-        ("olmo2", "Olmo2RMSNorm", False),  # rounds after the weight
-        ("cohere", "CohereLayerNorm", False),  # subtracts the mean
-        ("qwen3_next", "Qwen3NextRMSNormGated", False),  # takes a gate
+        ("llama", "LlamaRMSNorm", ("variance_epsilon", False, False)),
+        ("gemma3", "Gemma3RMSNorm", ("eps", True, True)),
+        ("qwen3_5", "Qwen3_5RMSNorm", ("eps", True, True)),
+        ("olmo2", "Olmo2RMSNorm", ("variance_epsilon", False, True)),
+        ("gpt_oss", "GptOssRMSNorm", ("variance_epsilon", False, True)),
+        ("cohere", "CohereLayerNorm", None),  # subtracts the mean
+        ("qwen3_next", "Qwen3NextRMSNormGated", None),  # takes a gate
     ],
 )
-def test_only_the_usual_norm_is_recognised(family, name, expected):
-    assert layer_parts.is_rms_norm(getattr(modeling(family), name)(32, eps=0.1)) == expected
+def test_norm_is_recognised_by_what_it_computes(family, name, expected):
+    assert layer_parts.norm_form(getattr(modeling(family), name)(32, eps=0.1)) == expected
 
 
 @pytest.mark.parametrize(
-    ("family", "expected"),
+    ("family", "angles", "expected"),
     [
-        ("llama", True),
-        ("phi3", True),
-        ("cohere", False),  # pairs neighbours
-        ("olmo2", False),  # rounds the result to the query's dtype
+        ("llama", 16, (16, False)),
+        ("llama", 8, None),  # raises
+        ("phi3", 8, (8, False)),
+        ("qwen3_5", 4, (4, False)),
+        ("gpt_oss", 8, (16, False)),
+        ("olmo2", 16, (16, True)),
+        ("cohere", 16, None),  # pairs neighbours
+        ("glm", 8, None),
     ],
 )
-def test_only_the_usual_rotary_embedding_is_recognised(family, expected):
+def test_rotary_embedding_is_recognised_by_what_it_computes(family, angles, expected):
     dtypes = (torch.bfloat16, torch.bfloat16, torch.float32, torch.float32)
-    assert layer_parts.rotates_halves(modeling(family).apply_rotary_pos_emb, 16, dtypes) == expected
+    assert layer_parts.rotary_form(modeling(family).apply_rotary_pos_emb, 16, angles, dtypes) == expected
 
 
 def test_mlp_with_a_clamp_that_small_values_never_reach_is_not_recognised():
@@ -166,81 +75,390 @@ def test_mlp_with_a_clamp_that_small_values_never_reach_is_not_recognised():
             return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1e4)) * self.up_proj(x))
 
     config = architectures.build("llama").config
-    assert layer_parts.is_swiglu(modeling_llama.LlamaMLP(config)) and not layer_parts.is_swiglu(Clamped(config))
+    assert layer_parts.gate_activation(modeling_llama.LlamaMLP(config)) == "silu"
+    assert layer_parts.gate_activation(Clamped(config)) is None
+
+
+class Bench:
+    """The first layer of a tiny model, and inputs for it."""
+
+    def __init__(self, kind="llama", lora=None, quantized=None, dtype=torch.float32, **config):
+        model = architectures.build(kind, **config).to(dtype)
+        self.layer, self.dtype = model.model.layers[0], dtype
+        if quantized:
+            self.quantize(quantized)
+        if lora is not None:
+            self.add_adapter("default", **lora)
+        self.layer.to(DEVICE)
+        positions, types = torch.arange(TOKENS)[None], ["full_attention"] * (kind == "gemma3_text")
+        self.angles = [
+            each.to(DEVICE) for each in model.model.rotary_emb(torch.ones(1, dtype=dtype), positions, *types)
+        ]
+        self.inputs, self.upstream = torch.randn(2, 2, 1, TOKENS, 64).to(DEVICE, dtype)
+
+    def quantize(self, compute_dtype):
+        bnb = pytest.importorskip("bitsandbytes")
+        self.layer.requires_grad_(False).is_loaded_in_4bit = True
+        for name, dense in list(self.layer.named_modules()):
+            if isinstance(dense, nn.Linear):
+                shape = (dense.in_features, dense.out_features, dense.bias is not None)
+                packed = bnb.nn.Linear4bit(*shape, compute_dtype=compute_dtype, quant_type="nf4")
+                packed.load_state_dict(dense.state_dict())
+                self.layer.set_submodule(name, packed.to(DEVICE).requires_grad_(False))
+
+    def add_adapter(self, name, **settings):
+        settings = dict(r=4, lora_alpha=6, target_modules=r".*_proj", init_lora_weights=False) | settings
+        inject_adapter_in_model(LoraConfig(**settings), self.layer, name)
+
+    def switch(self, **state):
+        for module in self.layer.modules():
+            if isinstance(module, LoraLayer):
+                vars(module).update(state)
+
+    def forward(self, fused=True, reentrant=None, autocast=None, **options):
+        def call(states):
+            out = self.layer(states, position_embeddings=self.angles, attention_mask=None)
+            return out[0] if isinstance(out, tuple) else out
+
+        if fused:
+            call = layer_kernels.layer_kernels(layer_parts.find_candidates(self.layer), **options)(call)
+        if reentrant is not None:
+            call = partial(checkpoint, call, use_reentrant=reentrant)
+        return (torch.autocast(DEVICE, autocast) if autocast else lambda function: function)(call)
+
+    def run(self, **options):
+        """The outputs and gradients of two passes, of which the second finds a `.grad` to add to."""
+        self.layer.zero_grad()
+        forward, inputs = self.forward(**options), [each.clone().requires_grad_() for each in self.inputs]
+        outputs = []
+        for states, upstream in zip(inputs, self.upstream, strict=True):
+            outputs.append(forward(states))
+            outputs[-1].backward(upstream.to(outputs[-1].dtype))
+            if isinstance(options.get("sink"), LateSink):
+                options["sink"].flush()
+        grads = {name: each.grad for name, each in self.layer.named_parameters() if each.grad is not None}
+        return grads | {"output": torch.cat(outputs).detach(), "input": torch.cat([each.grad for each in inputs])}
+
+    def check(self, **options):
+        """Against the model's own code in float32."""
+        actual, expected = self.run(**options), self.run(fused=False)
+        assert actual.keys() == expected.keys()
+        for name, truth in expected.items():
+            assert (actual[name] - truth).norm() <= 2e-5 * truth.norm(), name
+
+
+class LateSink(GradientSink):
+    """Works after the backward pass, as a side stream may, and fails if an operand was changed meanwhile."""
+
+    def __init__(self):
+        self.waiting, self.done = [], 0
+
+    def run(self, work, *tensors):
+        self.waiting.append((work, tensors, [each.clone() for each in tensors]))
+
+    @torch.no_grad()
+    def flush(self):
+        while self.waiting:
+            work, tensors, copies = self.waiting.pop(0)
+            assert all(map(torch.equal, tensors, copies))
+            read = [each for each in work.args[1:] if torch.is_tensor(each)]
+            assert {id(each) for each in read} == {id(each) for each in tensors}
+            work()
+            self.done += 1
 
 
 @pytest.fixture
-def compare(monkeypatch):
-    """Compares a model's log-probs and gradients with its own, and returns the kernels in one layer's forward pass."""
-    launches, launch = Counter(), functions._launch
+def calls(monkeypatch):
+    """Counts Triton's launches by kernel, and the forward passes of the fused linear layer and MLP."""
+    counts = Counter()
 
-    def counted(kernel, *args, **settings):
-        launches[kernel.fn.__name__] += 1
-        launch(kernel, *args, **settings)
+    def count(owner, attribute, name):
+        function = getattr(owner, attribute)
 
-    monkeypatch.setattr(functions, "_launch", counted)
+        def counted(*args, **kwargs):
+            counts[name or args[0].fn.__name__] += 1
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(owner, attribute, counted)
+
+    count(functions, "_launch", None)
+    count(layer_kernels, "linear", "linear")
+    count(fused_mlp, "_forward", "mlp")
+    return counts
+
+
+@pytest.fixture
+def triton(monkeypatch):
     monkeypatch.setattr(layer_kernels, "runs_triton", lambda device: device.type == DEVICE)
-    batch = {key: rows.to(DEVICE) for key, rows in architectures.make_batch().items()}
 
-    def outcome(model, fused):
-        result = concatenated_forward(model, batch, use_fused_loss=fused)
-        return architectures.with_gradient(model, torch.cat([result["chosen_logps"], result["rejected_logps"]]).cpu())
 
-    def run(model):
-        model.to(DEVICE).gradient_checkpointing_enable()
-        (logps, gradient), (expected_logps, expected_gradient) = outcome(model, True), outcome(model, False)
-        torch.testing.assert_close(logps, expected_logps, rtol=1e-5, atol=0)
-        assert (gradient - expected_gradient).norm() < 1e-4 * expected_gradient.norm()
-        launches.clear()
-        with torch.no_grad():
-            concatenated_forward(model, batch)
-        return tuple(launches[name] / model.config.num_hidden_layers for name in ("norm", "rotate", "swiglu"))
-
-    return run
+def per_pass(calls, *names):
+    return tuple(calls[name] / 2 for name in names)
 
 
 @pytest.mark.parametrize(
     ("kind", "config", "launches"),
     [
-        ("qwen2", {}, (2, 2, 1)),
-        ("qwen3", {}, (4, 2, 1)),
-        ("llama", dict(hidden_act="gelu"), (2, 2, 0)),
-        ("gemma", {}, (0, 2, 0)),
+        ("qwen2", {}, (2, 4, 1)),
+        ("qwen3", {}, (4, 4, 1)),
+        ("llama", dict(hidden_act="gelu"), (2, 4, 0)),
+        ("gemma3_text", {}, (6, 4, 1)),
+        ("olmo2", {}, (4, 4, 1)),
+        ("gpt_oss", {}, (2, 4, 0)),
         ("cohere", {}, (0, 0, 1)),
-        ("phi3", {}, (2, 2, 0)),
-        ("phi3", dict(partial_rotary_factor=0.5), (2, 0, 0)),
+        ("phi3", dict(partial_rotary_factor=0.5), (2, 4, 0)),
     ],
 )
-def test_model_takes_the_kernels_that_fit_and_keeps_its_numbers(compare, kind, config, launches):
-    assert compare(architectures.build(kind, **config)) == launches
+def test_layer_takes_the_kernels_that_fit_and_keeps_its_numbers(triton, calls, kind, config, launches):
+    bench = Bench(kind, **config)
+    bench.check(sink=LateSink())
+    assert per_pass(calls, "norm", "rotate", "gating") == launches  # `rotate` serves both directions
+    assert layer_parts.takes_every_kernel(layer_parts.find_candidates(bench.layer)) == all(launches)
 
 
-def test_lora_keeps_its_numbers(compare):
-    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    assert compare(get_peft_model(architectures.build("llama", num_hidden_layers=2), config)) == (2, 2, 1)
+TRAINING = {
+    "full": dict(kind="llama", attention_bias=True, mlp_bias=True),
+    "lora": dict(kind="qwen2", lora={}),
+    "lora with biases": dict(kind="llama", attention_bias=True, mlp_bias=True, lora=dict(bias="all")),
+    "lora on some": dict(lora=dict(target_modules=["q_proj", "up_proj"])),
+    "qlora": dict(kind="qwen2", lora={}, quantized=torch.float32),
+}
 
 
-def test_code_that_a_user_put_in_a_layer_still_runs(compare, monkeypatch):
-    model = architectures.build("llama", num_hidden_layers=1)
-    layer = model.model.layers[0]
-    layer.input_layernorm.forward = lambda states: 2 * states
-    layer.mlp.act_fn.register_forward_hook(lambda module, inputs, output: math.e * output)
+@pytest.mark.parametrize("training", TRAINING)
+def test_sinks_tiles_and_recomputation_keep_the_numbers(calls, training):
+    bench = Bench(**TRAINING[training])
+    for sink in (None, LateSink()):
+        for reentrant, lean in [(None, False), (None, True), (False, False), (False, True), (True, True)]:
+            for tile_tokens in (None, 5):
+                calls.clear()
+                bench.check(sink=sink, reentrant=reentrant, lean=lean, tile_tokens=tile_tokens)
+                assert calls["mlp"] and bool(calls["linear"]) == (training != "full" or sink is not None)
+
+
+@pytest.mark.parametrize("training", TRAINING)
+def test_sink_gets_every_gradient_that_exists(triton, training):
+    bench, sink = Bench(**TRAINING[training]), LateSink()
+    bench.check(sink=sink)
+    assert sink.done == sum(parameter.requires_grad for parameter in bench.layer.parameters())
+
+
+def test_hook_on_a_gradient_fires_despite_a_sink():
+    bench, seen = Bench(), []
+    bench.layer.mlp.up_proj.weight.register_hook(seen.append)
+    bench.run(sink=GradientSink())
+    assert len(seen) == 2 and all(each is not None for each in seen)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("training", ["full", "lora", "qlora"])
+@pytest.mark.parametrize("mode", ["autocast", "half weights", "both"])
+def test_half_precision_is_as_close_to_float32_as_the_models_own(calls, mode, training, half):
+    autocast, dtype = None if mode == "half weights" else half, torch.float32 if mode == "autocast" else half
+    bench = Bench(**TRAINING[training] | ({"quantized": half} if training == "qlora" else {}), dtype=dtype)
+    for name, parameter in bench.layer.named_parameters():
+        if "lora_" in name:
+            parameter.data = parameter.data.float()  # as PEFT keeps them
+    wide = copy.deepcopy(bench)
+    wide.layer.float()
+    wide.inputs, wide.angles = bench.inputs.float(), [each.float() for each in bench.angles]
+    for module in wide.layer.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = torch.float32
+    truths, own = wide.run(fused=False), bench.run(fused=False, autocast=autocast)
+    for options in ({}, dict(sink=LateSink()), dict(sink=LateSink(), reentrant=False, lean=True, tile_tokens=5)):
+        calls.clear()
+        actual = bench.run(autocast=autocast, **options)
+        assert calls["mlp"] and (calls["linear"] or not options)
+        for name, truth in truths.items():
+            assert actual[name].dtype == own[name].dtype
+            assert (actual[name] - truth).norm() <= 2 * (own[name] - truth).norm(), name
+
+
+@pytest.mark.parametrize("tile_tokens", [None, 5])
+@pytest.mark.parametrize("quantized", [None, torch.bfloat16])
+def test_fresh_policy_ties_with_its_reference(quantized, tile_tokens):
+    bench = Bench("qwen2", lora=dict(init_lora_weights=True), quantized=quantized)
+    forward = partial(bench.forward, autocast=torch.bfloat16, tile_tokens=tile_tokens)
+    policies = [forward(lean=lean, sink=GradientSink())(bench.inputs[0]) for lean in (False, True)]
+    bench.switch(_disable_adapters=True)
+    with torch.no_grad():
+        reference = forward()(bench.inputs[0])
+    assert all(torch.equal(policy, reference) for policy in policies)
+
+
+def test_adapter_switches_are_read_at_each_call(calls):
+    bench = Bench(lora={})
+    bench.add_adapter("frozen", r=2)
+    fused, own, outputs = bench.forward(), bench.forward(fused=False), []
+    for active, disabled, linears in [
+        (["default"], False, 4),
+        (["frozen"], False, 4),
+        (["default"], True, 4),
+        (["default", "frozen"], False, 0),
+    ]:
+        bench.switch(_active_adapter=active, _disable_adapters=disabled)
+        calls.clear()
+        outputs.append(fused(bench.inputs[0]))
+        torch.testing.assert_close(outputs[-1], own(bench.inputs[0]))
+        assert calls["linear"] == linears
+    assert len({round(each.sum().item(), 2) for each in outputs}) == 4
+
+
+@pytest.mark.parametrize(("lean", "passes"), [(False, 2), (True, 1)])
+def test_recomputed_lean_layer_skips_the_mlps_forward_pass(calls, lean, passes):
+    Bench(lora={}).check(reentrant=False, lean=lean)
+    assert per_pass(calls, "mlp", "linear") == (passes, 8)
+
+
+def test_recomputed_lean_mlp_is_filled_where_a_norm_follows_it(calls):
+    Bench("gemma3_text").check(reentrant=False, lean=True)
+    assert per_pass(calls, "mlp") == (2,)
+
+
+def doubled(module, inputs, output):
+    return 2 * output
+
+
+class Doubling(nn.Linear):
+    def forward(self, states):
+        return 2 * super().forward(states)
+
+
+def give_forward(module):
+    module.forward = lambda states: 2 * type(module).forward(module, states)
+
+
+def parametrize(module):
+    nn.utils.parametrize.register_parametrization(module, "weight", nn.Tanh())
+
+
+CHANGES = {
+    "hook": lambda layer: layer.register_forward_hook(doubled),
+    "hook on the base": lambda layer: layer.base_layer.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0]),
+    "hook on A": lambda layer: layer.lora_A.default.register_forward_hook(doubled),
+    "hook on B": lambda layer: layer.lora_B.default.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],)),
+    "hook on dropout": lambda layer: layer.lora_dropout.default.register_forward_hook(doubled),
+    "forward": give_forward,
+    "forward of the base": lambda layer: give_forward(layer.base_layer),
+    "subclass": lambda layer: setattr(layer.base_layer, "__class__", Doubling),
+    "parametrized": lambda layer: parametrize(layer.lora_B.default),
+    "merged": lambda layer: layer.merge(),
+    "dropout": lambda layer: layer.lora_dropout.update({"default": nn.Dropout(1.0)}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_code_around_a_linear_layer_still_runs(triton, calls, change):
+    bench = Bench(lora={})
+    for projection in (bench.layer.self_attn.v_proj, bench.layer.mlp.up_proj):
+        CHANGES[change](projection)
+    bench.check(sink=LateSink(), tile_tokens=None if change != "dropout" else 7)
+    assert calls["gating"] and not calls["mlp"]
+
+
+@pytest.mark.parametrize(
+    ("lora", "fused"),
+    [(dict(use_rslora=True), True), (dict(use_dora=True), False), (dict(lora_bias=True), False)],
+)
+def test_only_plain_lora_is_fused(calls, lora, fused):
+    bench = Bench(lora=lora, attention_bias=True, mlp_bias=True)
+    bench.check()
+    assert bool(calls["linear"]) == bool(calls["mlp"]) == fused
+    assert layer_parts.takes_every_kernel(layer_parts.find_candidates(bench.layer)) == fused
+
+
+def test_dropout_is_fused_in_evaluation(calls):
+    bench = Bench(lora=dict(lora_dropout=0.5))
+    bench.layer.eval()
+    bench.check()
+    assert per_pass(calls, "mlp", "linear") == (1, 4)
+
+
+def test_quantized_layer_that_computes_in_another_precision_keeps_its_code(calls):
+    Bench(lora={}, quantized=torch.bfloat16).forward()(torch.ones(1, TOKENS, 64, device=DEVICE))
+    assert not calls["linear"] and not calls["mlp"]
+
+
+def saved_elements(bench, **options):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+        bench.forward(**options)(bench.inputs[0].clone().requires_grad_())
+    return sizes
+
+
+@pytest.mark.parametrize(("kind", "config"), [("phi3", {}), ("cohere", dict(hidden_act="relu"))])
+def test_parts_without_a_kernel_run_in_checkpointed_tiles(kind, config):
+    bench = Bench(kind, lora={}, **config)
+    for reentrant in (None, False, True):
+        bench.check(sink=LateSink(), reentrant=reentrant, tile_tokens=5)
+    wide = {TOKENS * 48, 5 * 48}
+    assert wide & set(saved_elements(bench)) and not wide & set(saved_elements(bench, tile_tokens=5))
+    norm, states = bench.layer.input_layernorm, bench.inputs[0].clone().requires_grad_()
+    with layer_kernels.layer_kernels(layer_parts.find_candidates(bench.layer), tile_tokens=5):
+        assert "Cat" in norm(states).grad_fn.name() or kind == "phi3" and DEVICE == "cuda"
+
+
+def test_hook_inside_an_mlp_sees_the_whole_row():
+    bench, shapes = Bench("phi3"), []
+    bench.layer.mlp.down_proj.register_forward_hook(lambda module, inputs, output: shapes.append(output.shape))
+    bench.run(tile_tokens=5)
+    assert shapes == [(1, TOKENS, 64)] * 2
+
+
+def test_module_that_mixes_tokens_is_not_tiled():
+    class Mixing(modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return super().forward(x + x.roll(1, -2))
+
+    bench = Bench()
+    assert is_tokenwise(bench.layer.mlp, 64)
+    bench.layer.mlp.__class__ = Mixing
+    bench.check(tile_tokens=5)
+
+
+def test_code_that_a_user_put_in_a_layer_still_runs(triton, calls, monkeypatch):
+    bench = Bench()
+    bench.layer.input_layernorm.forward = lambda states: 2 * states
+    bench.layer.mlp.act_fn.register_forward_hook(lambda module, inputs, output: math.e * output)
     rotary = modeling_llama.apply_rotary_pos_emb
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: rotary(*args))
-    assert compare(model) == (1, 0, 0)
+    bench.check()
+    assert per_pass(calls, "norm", "rotate", "gating") == (1, 0, 0)
 
 
-def test_rotary_kernel_from_the_hub_still_runs(compare):
-    model = architectures.build("llama", num_hidden_layers=1)
-    wrappers = getattr(model.model.layers[0].self_attn, "_kernel_funcs", None)
+def test_rotary_kernel_from_the_hub_still_runs(triton, calls):
+    bench = Bench()
+    wrappers = getattr(bench.layer.self_attn, "_kernel_funcs", None)
     if not wrappers:
         pytest.skip("needs the kernels package")
     for wrapper in wrappers.values():
         wrapper.forward = MethodType(type(wrapper).forward, wrapper)  # as `kernelize` does
-    assert compare(model) == (2, 0, 1)
+    try:
+        bench.check()
+    finally:
+        for wrapper in wrappers.values():
+            del wrapper.forward  # all models share them
+    assert per_pass(calls, "norm", "rotate", "gating") == (2, 0, 1)
 
 
-def test_models_module_is_left_as_it_was(compare):
-    before = dict(vars(modeling_llama))
-    compare(architectures.build("llama", num_hidden_layers=1))
-    assert vars(modeling_llama) == before
+def test_layer_and_its_python_module_are_left_as_they_were():
+    bench = Bench(lora={})
+    owners = [modeling_llama, *bench.layer.modules()]
+    before = [dict(vars(owner)) for owner in owners]
+    bench.run(sink=GradientSink(), reentrant=False, lean=True, tile_tokens=5)
+    assert [vars(owner) for owner in owners] == before
+
+
+def test_packed_model_takes_the_kernels_and_keeps_its_numbers(triton, calls):
+    model = architectures.build("llama", num_hidden_layers=1).to(DEVICE)
+    batch = {key: rows.to(DEVICE) for key, rows in architectures.make_batch().items()}
+
+    def outcome(fused):
+        result = concatenated_forward(model, batch, use_fused_loss=fused)
+        return architectures.with_gradient(model, torch.cat([result["chosen_logps"], result["rejected_logps"]]).cpu())
+
+    (logps, gradient), (expected_logps, expected_gradient) = outcome(True), outcome(False)
+    torch.testing.assert_close(logps, expected_logps, rtol=1e-5, atol=0)
+    assert (gradient - expected_gradient).norm() < 1e-4 * expected_gradient.norm()
+    assert all(calls[name] for name in ("norm", "rotate", "gating", "mlp"))

@@ -1,77 +1,205 @@
-"""Puts kernels in place of an uncompiled layer's norms, rotary embedding and SwiGLU, for one call of the layer.
+"""Puts fused functions in place of an uncompiled layer's norms, rotary embedding, linear layers and MLP, for one call.
 
-Whatever a kernel doesn't fit goes to the model's own code.
+Whatever a function doesn't fit goes to the model's own code.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from trl_fused.compat.devices import FLOATS, runs_triton
-from trl_fused.compat.patching import replaced
+from trl_fused.compat.linears import (
+    Kind,
+    Projection,
+    Replacement,
+    can_bypass,
+    children_of,
+    kind_of,
+    read_projection,
+)
+from trl_fused.compat.patching import Patch, patched
+from trl_fused.kernels.layer.gating import Gating
+from trl_fused.kernels.layer.linear import linear
+from trl_fused.kernels.layer.mlp import GatedMLP
+from trl_fused.kernels.layer.projection import is_trained
+from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model import layer_parts
+from trl_fused.model.layer_parts import Candidates, NormForm
+from trl_fused.model.tokenwise import is_tokenwise
 
 _WIDEST_NORM = 16_384  # one program holds a whole row
 
 
 @contextmanager
-def layer_kernels(parts: layer_parts.Candidates) -> Iterator[None]:
-    with ExitStack() as stack:
-        for norm in filter(layer_parts.is_rms_norm, parts.norms):
-            stack.enter_context(replaced(norm, "forward", partial(_normalize, norm)))
-        for mlp in filter(layer_parts.is_swiglu, parts.mlps):
-            stack.enter_context(replaced(mlp, "forward", partial(_gate, mlp)))
-        for home in layer_parts.homes_of_own_rotary(parts):
-            stack.enter_context(replaced(home, layer_parts.ROTARY, partial(_rotate, vars(home)[layer_parts.ROTARY])))
+def layer_kernels(
+    parts: Candidates, sink: GradientSink | None = None, lean: bool = False, tile_tokens: int | None = None
+) -> Iterator[None]:
+    """A context manager, or a decorator whose function can be called again and again.
+
+    Args:
+        parts: The layer's.
+        sink: Takes the gradients of the parameters that have a `.grad` in the backward pass.
+        lean: The gated MLP keeps only its input. Meant for a layer under `torch.utils.checkpoint`.
+        tile_tokens: The most tokens that the gated MLP works on at once. If given, other dense MLPs, and norms
+            without a kernel, run in checkpointed tiles of that size. Another size may round differently.
+    """
+    if tile_tokens is not None and tile_tokens < 1:
+        raise ValueError(f"tile_tokens is {tile_tokens}. It must be at least 1, or None.")
+    with patched(_Forwards(parts, sink, lean, tile_tokens).patches()):
         yield
 
 
-def _normalize(norm: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) == 1 and not kwargs and _fit(states := args[0], weight := norm.weight):
-        dense = states.is_contiguous() and weight.is_contiguous()
-        if dense and weight.shape == states.shape[-1:] and len(weight) <= _WIDEST_NORM:
-            return _functions().RMSNorm.apply(states, weight, norm.variance_epsilon)
-    return type(norm).forward(norm, *args, **kwargs)
+@dataclass(frozen=True)
+class _Forwards:
+    """What runs in place of the parts' `forward`. Each reads its module's parameters and switches at every call."""
+
+    parts: Candidates
+    sink: GradientSink | None
+    lean: bool
+    tile_tokens: int | None
+
+    def patches(self) -> list[Patch]:
+        parts, tiled = self.parts, self.tile_tokens is not None
+        forwards: dict[nn.Module, Replacement] = {}
+        if tiled:
+            for module in (*parts.norms, *parts.mlps, *parts.other_mlps):
+                forwards[module] = Replacement(self.own_code, module)
+        for norm in parts.norms:
+            if form := layer_parts.norm_form(norm):
+                forwards[norm] = Replacement(self.normalize, norm, form)
+        for mlp in parts.mlps:
+            if activation := layer_parts.gate_activation(mlp):
+                forwards[mlp] = Replacement(self.gated_mlp, mlp, activation)
+        for module in parts.adapters if self.sink is None else (*parts.adapters, *parts.linears):
+            if kind_of(module) in (Kind.LORA, Kind.DENSE):
+                forwards[module] = Replacement(self.project, module)
+        patches: list[Patch] = [
+            (each, "forward", ours) for each, ours in forwards.items() if "forward" not in vars(each)
+        ]
+        for owner in layer_parts.modules_with_own_rotary(parts):
+            patches.append((owner, layer_parts.ROTARY, partial(_rotate, vars(owner)[layer_parts.ROTARY])))
+        return patches
+
+    def normalize(self, norm: Any, form: NormForm, /, *args: Any, **kwargs: Any) -> Tensor:
+        weight: Any = getattr(norm, "weight", None)
+        fits = len(args) == 1 and not kwargs and _fit_triton(args[0], weight) and weight.is_contiguous()
+        if not fits or weight.shape != args[0].shape[-1:] or len(weight) > _WIDEST_NORM:
+            return self.own_code(norm, *args, **kwargs)
+        states, settings = args[0], (weight, vars(norm)[form.epsilon], form.adds_one, form.rounds_last, self.sink)
+        # Gemma 3 normalizes queries and keys after it has put the heads first.
+        if states.ndim == 4 and not states.is_contiguous() and states.transpose(1, 2).is_contiguous():
+            return _functions().RMSNorm.apply(states.transpose(1, 2), *settings).transpose(1, 2)
+        return _functions().RMSNorm.apply(states.contiguous(), *settings)
+
+    def project(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+        projection = read_projection(module) if len(args) == 1 and not kwargs and _fit(args[0]) else None
+        if projection and (projection.adapted or torch.is_grad_enabled() and is_trained(projection)):
+            states, autocast = args[0], _autocast_dtype(args[0])
+            if dtype := _output_dtype(projection, states, autocast):
+                return linear(states, projection, autocast, self.sink).to(dtype)
+        return type(module).forward(module, *args, **kwargs)
+
+    def gated_mlp(self, mlp: nn.Module, activation: str, /, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or kwargs or not _fit(states := args[0]):
+            return type(mlp).forward(mlp, *args, **kwargs)
+        modules, autocast = map(children_of(mlp).get, layer_parts.PROJECTIONS), _autocast_dtype(states)
+        gate, up, down = (read_projection(each) if each is not None and can_bypass(each) else None for each in modules)
+        if gate and up and down and gate.width == up.width:
+            dtypes = {_output_dtype(projection, states, autocast) for projection in (gate, up, down)}
+            if len(dtypes) == 1 and (dtype := dtypes.pop()):
+                gating = (_functions().TritonGating if runs_triton(states.device) else Gating)(activation)
+                fused = GatedMLP(gate, up, down, gating, autocast, self.sink, self.lean, self.tile_tokens)
+                return fused(states).to(dtype)
+        return self.in_tiles(mlp, partial(_gate_between_projections, mlp, activation), states)
+
+    def own_code(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = partial(type(module).forward, module)
+        if len(args) == 1 and not kwargs and _fit(args[0]):
+            return self.in_tiles(module, forward, args[0])
+        return forward(*args, **kwargs)
+
+    def in_tiles(self, module: nn.Module, forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if self.tile_tokens is None or states.ndim not in (2, 3):
+            return forward(states)
+        size = max(1, self.tile_tokens // (len(states) if states.ndim == 3 else 1))
+        if states.shape[-2] <= size or not self._can_tile(module, states.shape[-1]):
+            return forward(states)
+        if not torch.is_grad_enabled():
+            return torch.cat([forward(tile) for tile in states.split(size, -2)], -2)
+        # The backward pass recomputes a tile after the layer's patches are gone.
+        inner = [(each, "forward", vars(each)["forward"]) for each in module.modules() if "forward" in vars(each)]
+
+        def run(tile: Tensor) -> Tensor:
+            with patched(inner):
+                return forward(tile)
+
+        # A CUDA graph can't save the generator's state, and a model that draws random numbers is never captured.
+        random = not (states.is_cuda and torch.cuda.is_current_stream_capturing())
+        tiles = states.split(size, -2)
+        return torch.cat([checkpoint(run, tile, use_reentrant=False, preserve_rng_state=random) for tile in tiles], -2)
+
+    def _can_tile(self, module: nn.Module, width: int) -> bool:
+        # A hook would fire for each tile. ZeRO 3's and FSDP's gather weights, as often as all other processes must.
+        if not all(map(can_bypass, module.modules())):
+            return False
+        key, known = (module, type(module).forward, width), self.parts.tokenwise
+        if key not in known:
+            known[key] = is_tokenwise(module, width)
+        return known[key]
 
 
-def _gate(mlp: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) != 1 or kwargs:
-        return type(mlp).forward(mlp, *args, **kwargs)
-    gate, up = mlp.gate_proj(*args), mlp.up_proj(*args)
-    if _fit(gate, up) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
-        product = _functions().SwiGLU.apply(gate.contiguous(), up.contiguous())
+def _gate_between_projections(mlp: Any, activation: str, states: Tensor) -> Tensor:
+    gate, up = mlp.gate_proj(states), mlp.up_proj(states)
+    if _fit_triton(gate, up) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
+        product = _functions().Gate.apply(gate.contiguous(), up.contiguous(), activation)
     else:
         product = mlp.act_fn(gate) * up
     del gate, up  # as the model's own code lets go of them before the last projection
     return mlp.down_proj(product)
 
 
-def _rotate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs and _fit(*args):
+def _rotate(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 4 and not kwargs and _fit_triton(*args):
         query, key, cos, sin = args
-        whole = all(part.ndim == 4 and (len(part), *part.shape[2:]) == cos.shape for part in (query, key))
+        heads = query.ndim == key.ndim == 4 and query.shape[3] == key.shape[3]
+        row = heads and cos.ndim == 3 and all(part.shape[::2] == cos.shape[:2] for part in (query, key))
         plain = (cos.shape, cos.dtype) == (sin.shape, sin.dtype) and not (cos.requires_grad or sin.requires_grad)
-        dtypes = tuple(part.dtype for part in args)
-        if whole and plain and len(cos) == 1 and layer_parts.rotates_halves(own, cos.shape[2], dtypes):
-            return tuple(_functions().Rotate.apply(part, cos, sin) for part in (query, key))
+        if row and plain and len(cos) == 1:
+            form = layer_parts.rotary_form(own, query.shape[3], cos.shape[2], tuple(part.dtype for part in args))
+            if form:
+                return tuple(_functions().Rotate.apply(part, cos, sin, *form) for part in (query, key))
     return own(*args, **kwargs)
 
 
-def _fit(*tensors: Any) -> bool:
+def _autocast_dtype(states: Tensor) -> torch.dtype | None:
+    kind = states.device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def _output_dtype(projection: Projection, states: Tensor, autocast: torch.dtype | None) -> torch.dtype | None:
+    """That of the layer's own code, or None if that wouldn't multiply in the working precision."""
+    if projection.weight is not None:
+        return autocast or (states.dtype if projection.weight.dtype == states.dtype else None)
+    # bitsandbytes returns its input's dtype, under autocast too.
+    return states.dtype if (projection.compute_dtype or states.dtype) == (autocast or states.dtype) else None
+
+
+def _fit(tensor: Any) -> bool:
     # A layer that its user compiled fuses these itself.
-    return not torch.compiler.is_compiling() and all(
-        type(each) in (Tensor, nn.Parameter)
-        and each.dtype in FLOATS
-        and each.numel() > 0
-        and each.device == tensors[0].device
-        and runs_triton(each.device)
-        for each in tensors
-    )
+    plain = not torch.compiler.is_compiling() and type(tensor) in (Tensor, nn.Parameter)
+    return plain and tensor.dtype in FLOATS and tensor.ndim > 0 and tensor.numel() > 0
+
+
+def _fit_triton(*tensors: Any) -> bool:
+    return all(_fit(each) and each.device == tensors[0].device for each in tensors) and runs_triton(tensors[0].device)
 
 
 @cache

@@ -1,1 +1,1 @@
-"""RMS norm, rotary embedding and SwiGLU in one Triton kernel each. Importing its modules needs Triton."""
+"""The parts of a decoder layer as autograd functions. Only `functions` and `kernels` need Triton."""

@@ -19,6 +19,14 @@ def _inverse_rms(states: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tenso
     return tl.rsqrt(tl.sum(states * states, 1) / WIDTH + eps)[:, None]
 
 
+@triton.jit
+def _gain(weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, ADDS_ONE: tl.constexpr) -> tl.tensor:
+    gain = _load(weight + columns, columns < WIDTH)
+    if ADDS_ONE:
+        gain += 1.0
+    return gain
+
+
 @triton.jit(do_not_specialize=["n"])
 def norm(
     states: tl.tensor,  # [n, WIDTH]
@@ -27,14 +35,18 @@ def norm(
     n: int,
     eps: float,
     WIDTH: tl.constexpr,
+    ADDS_ONE: tl.constexpr,
+    ROUNDS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     place, inside = rows.to(tl.int64) * WIDTH + columns, (rows < n) & (columns < WIDTH)
     x = _load(states + place, inside)
-    unit = _rounded(x * _inverse_rms(x, eps, WIDTH), states)
-    tl.store(out + place, unit * _load(weight + columns, columns < WIDTH), inside)
+    unit = x * _inverse_rms(x, eps, WIDTH)
+    if not ROUNDS_LAST:
+        unit = _rounded(unit, states)
+    tl.store(out + place, unit * _gain(weight, columns, WIDTH, ADDS_ONE), inside)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -43,15 +55,18 @@ def norm_backward(
     states: tl.tensor,
     weight: tl.tensor,
     states_grad: tl.tensor,
-    weight_grads: tl.tensor,  # [programs, WIDTH] float32
+    weight_grads: tl.tensor,  # [programs, WIDTH] float32; untouched unless TRAINED
     n: int,
     eps: float,
+    TRAINED: tl.constexpr,
     WIDTH: tl.constexpr,
+    ADDS_ONE: tl.constexpr,
+    ROUNDS_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, COLUMNS)[None, :]
-    gain = _load(weight + columns, columns < WIDTH)
+    gain = _gain(weight, columns, WIDTH, ADDS_ONE)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(0) * ROWS, n, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
@@ -62,61 +77,111 @@ def norm_backward(
         unit, unit_grad = x * scale, upstream * gain
         along = tl.sum(unit * unit_grad, 1)[:, None] / WIDTH
         tl.store(states_grad + place, (unit_grad - unit * along) * scale, inside)
-        total += upstream * _rounded(unit, states)
-    tl.store(weight_grads + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0)[None, :], columns < WIDTH)
+        if TRAINED:
+            if not ROUNDS_LAST:
+                unit = _rounded(unit, states)
+            total += upstream * unit
+    if TRAINED:
+        tl.store(weight_grads + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0)[None, :], columns < WIDTH)
 
 
-@triton.jit(do_not_specialize=["n"])
+@triton.jit(do_not_specialize=["n", "head_stride", "token_stride", "out_head_stride", "out_token_stride"])
 def rotate(
-    states: tl.tensor,  # n vectors of 2 * HALF, for HEADS heads of each token
-    cos: tl.tensor,  # [tokens, 2 * HALF]
+    states: tl.tensor,  # n vectors of SIZE, for HEADS heads of each token
+    cos: tl.tensor,  # [tokens, ANGLES]: an angle for each of the 2 * HALF rotated elements, or one for each pair
     sin: tl.tensor,
     out: tl.tensor,
     n: int,
-    head_stride: int,
-    token_stride: int,
-    out_head_stride: int,
-    out_token_stride: int,
+    head_stride: tl.int64,  # Strides may follow the token count, so their alignment comes from UNIT, which they count.
+    token_stride: tl.int64,
+    out_head_stride: tl.int64,
+    out_token_stride: tl.int64,
+    UNIT: tl.constexpr,
     HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
     HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
+    REST: tl.constexpr,  # a power of two that covers SIZE - 2 * HALF
+    ROUNDS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Multiplies each vector's halves by [[cos1, -sin1], [sin2, cos2]], or by its transpose for the gradient."""
+    """Multiplies two halves by [[cos1, -sin1], [sin2, cos2]], or by its transpose, and copies the vector's rest."""
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     token, head, inside = (rows // HEADS).to(tl.int64), (rows % HEADS).to(tl.int64), (rows < n) & (columns < HALF)
-    source, angle = states + token * token_stride + head * head_stride + columns, token * 2 * HALF + columns
-    first, second = _load(source, inside), _load(source + HALF, inside)
-    upper, lower = -_load(sin + angle, inside), _load(sin + angle + HALF, inside)
+    source = states + (token * token_stride + head * head_stride) * UNIT
+    target = out + (token * out_token_stride + head * out_head_stride) * UNIT
+    first, second = _load(source + columns, inside), _load(source + HALF + columns, inside)
+    angle1 = token * ANGLES + columns
+    angle2 = angle1 + (ANGLES - HALF)
+    upper, lower = -_load(sin + angle1, inside), _load(sin + angle2, inside)
     if TRANSPOSED:
         upper, lower = lower, upper
-    cos1, cos2 = _load(cos + angle, inside), _load(cos + angle + HALF, inside)
-    target = out + token * out_token_stride + head * out_head_stride + columns
-    tl.store(target, _rounded(first * cos1, out) + _rounded(second * upper, out), inside)
-    tl.store(target + HALF, _rounded(second * cos2, out) + _rounded(first * lower, out), inside)
+    cos1, cos2 = _load(cos + angle1, inside), _load(cos + angle2, inside)
+    tl.store(target + columns, _sum(first * cos1, second * upper, out, ROUNDS), inside)
+    tl.store(target + HALF + columns, _sum(second * cos2, first * lower, out, ROUNDS), inside)
+    if SIZE > 2 * HALF:
+        rest = 2 * HALF + tl.arange(0, REST)[None, :]
+        copied = (rows < n) & (rest < SIZE)
+        tl.store(target + rest, _load(source + rest, copied), copied)
 
 
 @triton.jit
-def swiglu(gate: tl.tensor, up: tl.tensor, out: tl.tensor, n: tl.int64, BLOCK: tl.constexpr) -> None:
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = _load(gate + place, place < n)
-    tl.store(out + place, _rounded(x * tl.sigmoid(x), gate) * _load(up + place, place < n), place < n)
+def _sum(left: tl.tensor, right: tl.tensor, like: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    if ROUNDS:
+        left, right = _rounded(left, like), _rounded(right, like)
+    return left + right
 
 
 @triton.jit
-def swiglu_backward(
-    grad: tl.tensor,
-    gate: tl.tensor,
+def _opening(x: tl.tensor, GELU: tl.constexpr) -> tuple:
+    """Both activations are x * sigmoid(z). Returns sigmoid(z) and x * dz/dx."""
+    z, stretch = x, x
+    if GELU:
+        # (1 + tanh(u)) / 2 = sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
+        linear, cubic = 1.5957691216057308 * x, 1.5957691216057308 * 0.044715 * x * x * x
+        z, stretch = linear + cubic, linear + 3.0 * cubic
+    return tl.sigmoid(z), stretch
+
+
+@triton.jit(do_not_specialize=["n"])
+def gating(
+    gate: tl.tensor,  # [n, WIDTH]
     up: tl.tensor,
-    gate_grad: tl.tensor,
-    up_grad: tl.tensor,
-    n: tl.int64,
+    out: tl.tensor,
+    n: int,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x, upstream = _load(gate + place, place < n), _load(grad + place, place < n)
-    opening = tl.sigmoid(x)
-    slope = opening * (1.0 + x * (1.0 - opening))
-    tl.store(gate_grad + place, upstream * _load(up + place, place < n) * slope, place < n)
-    tl.store(up_grad + place, upstream * _rounded(x * opening, gate), place < n)
+    inside = place < tl.cast(n, tl.int64) * WIDTH
+    x = _load(gate + place, inside)
+    opening, _ = _opening(x, GELU)
+    tl.store(out + place, _rounded(x * opening, gate) * _load(up + place, inside), inside)
+
+
+@triton.jit(do_not_specialize=["n"])
+def gating_backward(
+    grad: tl.tensor,  # [n, WIDTH]
+    gate: tl.tensor,
+    up: tl.tensor,
+    gate_grad: tl.tensor,
+    up_grad: tl.tensor,  # may be `grad`
+    product: tl.tensor,  # gets the forward pass's result, if PRODUCT
+    n: int,
+    PRODUCT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = place < tl.cast(n, tl.int64) * WIDTH
+    x, value, upstream = _load(gate + place, inside), _load(up + place, inside), _load(grad + place, inside)
+    opening, stretch = _opening(x, GELU)
+    activated = _rounded(x * opening, gate)
+    tl.store(gate_grad + place, upstream * value * (opening * (1.0 + stretch * (1.0 - opening))), inside)
+    tl.store(up_grad + place, upstream * activated, inside)
+    if PRODUCT:
+        tl.store(product + place, activated * value, inside)
