@@ -1,0 +1,231 @@
+"""A resumed run is the right run, from a whole checkpoint, and says whatever will differ."""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import warnings
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from peft import LoraConfig
+from trainers import killed_saves
+
+SAVING = killed_saves.SETTINGS
+
+
+class Stop(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+def build(folder, method="DPO", **settings):
+    return tiny.trainer(method, "fused", folder, **SAVING | settings)
+
+
+def stopped(folder, step=3, method="DPO", resume=None, **settings):
+    trainer = build(folder, method, **settings)
+    trainer.add_callback(Stop(step))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(resume)
+    return folder / "fused"
+
+
+@cache
+def unbroken(method, kind):
+    with tempfile.TemporaryDirectory() as folder:
+        return tiny.outcome(build(Path(folder), method, save_strategy="no", **kind()))
+
+
+def assert_goes_on_as_unbroken(folder, method="DPO", kind=dict):
+    logs, grads = unbroken(method, kind)
+    resumed_logs, resumed_grads = tiny.outcome(build(folder, method, **kind()), resume_from_checkpoint=True)
+    tiny.assert_same_run((resumed_logs[:-1], resumed_grads), (logs[:-1], grads[2:]))
+
+
+def cut(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def lora(**settings):
+    return dict(arguments=dict(peft_config=LoraConfig(**dict(r=4) | settings)))
+
+
+@contextmanager
+def no_warning():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="trl_fused")
+        yield
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("killed")
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | dict(PYTHONPATH=paths, CUDA_VISIBLE_DEVICES="")
+    run = subprocess.run([sys.executable, killed_saves.__file__, folder], env=environment, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()[-3000:]
+    return folder
+
+
+@pytest.mark.xdist_group("killed")
+@pytest.mark.parametrize(
+    ("name", "flaw"),
+    [
+        ("weights", "checkpoint-4"),
+        ("optimizer", "checkpoint-4/optimizer.pt is cut"),
+        ("state", "checkpoint-4/trainer_state.json is cut"),
+    ],
+)
+def test_run_killed_in_a_save_resumes_from_the_last_whole_checkpoint(name, flaw, killed):
+    with pytest.warns(UserWarning, match=f"{flaw}.*Resuming from .*checkpoint-2, the last whole"):
+        assert_goes_on_as_unbroken(killed / name, killed_saves.LIMITS[name][0])
+    saved = [{path.name for path in (killed / name / "fused" / f"checkpoint-{step}").iterdir()} for step in (2, 4)]
+    assert saved[0] == saved[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "named"), [(50_000, "weights in .*checkpoint-4"), (150_000, "checkpoint-4/optimizer.pt")]
+)
+def test_failed_write_gets_one_message_and_loses_no_checkpoint(size, named, tmp_path):
+    trainer, limits = build(tmp_path, save_total_limit=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    trainer.add_callback(killed_saves.Limit(size))
+    try:
+        with pytest.raises(OSError, match=f"Writing .*{named}.* failed .* make room"):
+            trainer.train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.warns(UserWarning, match="Resuming from .*checkpoint-2"):
+        assert_goes_on_as_unbroken(tmp_path)
+
+
+def test_each_cut_or_absent_file_is_named(tmp_path):
+    checkpoint = stopped(tmp_path, sync_ref_model=True) / "checkpoint-2"
+    trainer = build(tmp_path, sync_ref_model=True)
+    names = """model.safetensors optimizer.pt scheduler.pt rng_state.pth config.json trainer_state.json
+        trl_fused_state.json trl_fused_reference.weights""".split()
+    for name in names:
+        content = (checkpoint / name).read_bytes()
+        cut(checkpoint / name)
+        for resume in (True, checkpoint):
+            with pytest.raises(ValueError, match=f"checkpoint-2/{name} is cut short"):
+                trainer.train(resume)
+        (checkpoint / name).write_bytes(content)
+    for name in ("model.safetensors", "trainer_state.json"):
+        (checkpoint / name).unlink()
+        with pytest.raises(ValueError, match=f"it has no {name}"):
+            trainer.train(checkpoint)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "rng_state.pth"])
+def test_resuming_without_part_of_the_state_warns(name, tmp_path):
+    (stopped(tmp_path) / "checkpoint-2" / name).unlink()
+    with pytest.warns(UserWarning, match=f"has no {name}, so"):
+        build(tmp_path).train(True)
+
+
+@pytest.mark.parametrize(("method", "old", "new"), [("DPO", dict, lora), ("CPO", lora, dict)])
+def test_new_run_in_an_old_runs_folder_is_the_one_that_resumes(method, old, new, tmp_path):
+    build(tmp_path, method, **old()).train()
+    (tmp_path / "fused/checkpoint-2/notes.txt").write_text("mine")
+    with pytest.warns(UserWarning, match=r"earlier run \(checkpoint-2, checkpoint-4, checkpoint-5\)"):
+        folder = stopped(tmp_path, method=method, **new())
+    assert len(list(folder.glob("checkpoint-2/*.safetensors"))) == 1 and (folder / "checkpoint-2/notes.txt").exists()
+    with no_warning():
+        assert_goes_on_as_unbroken(tmp_path, method, new)
+
+
+def test_old_run_resumes_only_by_name_once_a_new_one_has_begun(tmp_path):
+    folder = stopped(tmp_path)
+    with pytest.warns(UserWarning, match="earlier run"):
+        stopped(tmp_path, step=1, beta=0.5)
+    with pytest.raises(ValueError, match="no checkpoint of its latest run.*checkpoint-2 is from an earlier run"):
+        build(tmp_path, beta=0.5).train(True)
+    stopped(tmp_path, resume=folder / "checkpoint-2")
+    assert_goes_on_as_unbroken(tmp_path)
+
+
+def test_run_that_goes_back_to_an_early_checkpoint_leaves_the_later_ones_behind(tmp_path):
+    build(tmp_path).train()
+    with pytest.warns(UserWarning, match=r"earlier run \(checkpoint-4, checkpoint-5\)"):
+        stopped(tmp_path, resume=tmp_path / "fused/checkpoint-2")
+    assert_goes_on_as_unbroken(tmp_path)
+
+
+def test_finished_run_takes_no_further_step(tmp_path):
+    first, second = (build(tmp_path, lr_scheduler_type="constant") for _ in range(2))
+    first.train()
+    assert second.train(True).global_step == 5
+    torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+
+
+def test_warning_says_which_of_two_values_holds_and_is_right(tmp_path):
+    stopped(tmp_path)
+    changes = dict(learning_rate=0.5, beta=0.3)
+    with pytest.warns(UserWarning, match="The settings differ") as caught:
+        logs, _ = tiny.outcome(build(tmp_path, **changes), resume_from_checkpoint=True)
+    said = " ".join(str(each.message) for each in caught)
+    assert "learning_rate was 0.001 and is now 0.5: the checkpoint's 0.001 holds" in said
+    assert "beta was 0.1 and is now 0.3: the new value holds" in said and "rows" not in said
+    expected = unbroken("DPO", dict)[0][2]
+    assert logs[2]["learning_rate"] == expected["learning_rate"]
+    assert logs[2]["rewards/chosen"] == pytest.approx(3 * expected["rewards/chosen"], rel=1e-4)
+    # Later checkpoints record the value that held.
+    with pytest.warns(UserWarning, match="learning_rate was 0.001 and is now 0.5"):
+        build(tmp_path, **changes).train(True)
+
+
+@pytest.mark.parametrize("method", ["KTO", "ORPO"])
+def test_one_changed_word_in_the_data_is_noticed(method, tmp_path):
+    stopped(tmp_path, method=method)
+    rows = tiny.rows_for(method).map(lambda row, at: {"prompt": row["prompt"] + " w1" * (at == 7)}, with_indices=True)
+    with pytest.warns(UserWarning, match="training rows was 12 .* is now 12 .*: the new value holds"):
+        build(tmp_path, method, rows=rows).train(True)
+
+
+def test_stock_checkpoint_still_tells_its_learning_rate(tmp_path):
+    tiny.run("DPO", "stock", tmp_path, **SAVING)
+    with pytest.warns(UserWarning, match="learning_rate was 0.001 and is now 0.5"):
+        build(tmp_path, learning_rate=0.5).train(tmp_path / "stock/checkpoint-4")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (dict, lora, "holds a whole model, but this run trains an adapter"),
+        (lora, dict, "holds an adapter, but this run trains a whole model"),
+        (lora, lambda: lora(r=2), "adapter.r was 4 and is now 2"),
+    ],
+)
+def test_checkpoint_of_other_weights_is_refused(old, new, message, tmp_path):
+    stopped(tmp_path, **old())
+    with pytest.raises(ValueError, match=message):
+        build(tmp_path, **new()).train(True)
+
+
+@pytest.mark.parametrize("method", ["DPO", "ORPO"])
+def test_folder_that_cannot_be_written_is_refused_before_the_first_step(method, tmp_path):
+    trainer = build(tmp_path, method)
+    # Permissions don't stop root, but nobody can write into a file.
+    (tmp_path / "fused").rmdir()
+    (tmp_path / "fused").touch()
+    trainer.add_callback(Stop(1))
+    with pytest.raises(OSError, match="Nothing can be saved in .*fused"):
+        trainer.train()
+
+
+def test_saving_an_adapter_beside_a_model_warns_and_deletes_nothing(tmp_path):
+    tiny.model().save_pretrained(tmp_path / "base")
+    with pytest.warns(UserWarning, match="from_pretrained loads both"):
+        build(tmp_path, **lora()).save_model(str(tmp_path / "base"))
+    assert (tmp_path / "base/model.safetensors").exists()
