@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_fused.data import load_preferences as load_preferences
+    from trl_fused.evaluation.scores import score_preferences as score_preferences
     from trl_fused.kernels.head import linear_logps as linear_logps
     from trl_fused.losses import FusedLinearCPOLoss as FusedLinearCPOLoss
     from trl_fused.losses import FusedLinearDPOLoss as FusedLinearDPOLoss
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command answers at once and the loss modules never import TRL.
 _HOMES = {
     "load_preferences": "data",
+    "score_preferences": "evaluation.scores",
     "linear_logps": "kernels.head",
     "FusedLinearCPOLoss": "losses",
     "FusedLinearDPOLoss": "losses",

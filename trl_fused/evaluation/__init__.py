@@ -1,0 +1,1 @@
+"""Scores preference rows with a model, and sums the scores up."""

@@ -1,0 +1,157 @@
+"""Each row's log-probs under a model and its reference."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from accelerate.utils import extract_model_from_parallel
+from datasets import Dataset
+from peft import PeftModel
+from torch import nn
+from transformers import AutoProcessor
+from transformers.utils.logging import tqdm
+
+from trl_fused.compat.patching import in_mode
+from trl_fused.compat.trl import use_adapter
+from trl_fused.data import ROW_NUMBER
+from trl_fused.evaluation.examples import Example, Tokenized, checked_rows, tokenize
+from trl_fused.runtime.forward import score_examples
+
+Figures = dict[str, np.ndarray]  # a column's name -> [N], for the rows that ROW_NUMBER lists
+
+_ROWS_AT_ONCE = 2048
+
+
+def score_preferences(
+    model: nn.Module,
+    rows: Dataset,
+    ref_model: nn.Module | None = None,
+    *,
+    processing_class: Any = None,
+    max_length: int | None = 1024,
+    truncation_mode: str = "keep_start",
+    use_fused_loss: bool = True,
+) -> Dataset:
+    """Score each row without training, tokenized and cut as the DPO and KTO trainers do it.
+
+    The models run in evaluation mode, on their own devices and under the caller's autocast. Where there are several
+    processes, all must call this, and each scores the rows that it passes.
+
+    Args:
+        model: A transformers causal language model, with or without a PEFT adapter.
+        rows: Pairs or labelled rows in one of TRL's formats, as `load_preferences` returns them.
+        ref_model: By default a PEFT model's reference is what a trainer would take, and any other model has none.
+        processing_class: The tokenizer. By default, the one that is stored with the model.
+        max_length: The length that a prompt and its answer are cut to.
+        truncation_mode: `"keep_start"` or `"keep_end"`.
+        use_fused_loss: False uses the model's own forward pass and full logits.
+
+    Returns:
+        The rows in their order. Pairs gain `chosen_logps`, `chosen_tokens` and `ref_chosen_logps`, the same for
+        `rejected`, and `margin`: how much more the chosen answer's log-prob rose than the rejected one's. Without a
+        reference there are no `ref_` columns, and `margin` is the difference of the mean log-probs of a token.
+        Labelled rows gain `logps`, `tokens` and `ref_logps`. A row whose prompt fills `max_length` gets `None`.
+    """
+    model, rows = extract_model_from_parallel(model), checked_rows(rows)
+    if processing_class is None:
+        if not (name := getattr(model.config, "name_or_path", None)):
+            raise ValueError(
+                "The model wasn't loaded from a folder or the hub. Pass its tokenizer as processing_class."
+            )
+        processing_class = AutoProcessor.from_pretrained(name)
+    tokenized = tokenize(rows, processing_class, vocab_size(model, ref_model), max_length, truncation_mode)
+    return with_figures(rows, score_tokenized(model, ref_model, tokenized, use_fused_loss))
+
+
+def vocab_size(*models: Any) -> int:
+    return min(model.config.get_text_config().vocab_size for model in models if model is not None)
+
+
+def adapter_changes_base(config: Any) -> bool:
+    """Whether a model with this adapter switched off is other than its base. PiSSA and its like rewrite weights."""
+    start = getattr(config, "init_lora_weights", True)
+    return getattr(config, "bias", "none") != "none" or start not in (True, False, "gaussian", "eva", "orthogonal")
+
+
+def score_tokenized(model: nn.Module, ref_model: nn.Module | None, tokenized: Tokenized, fused: bool = True) -> Figures:
+    has_reference = ref_model is not None or isinstance(model, PeftModel)
+    parts: dict[str, list[np.ndarray]] = {"logps": [], "tokens": []} | ({"ref_logps": []} if has_reference else {})
+    with tqdm(total=len(tokenized.tokens), desc="Scoring", unit=" rows", leave=False) as bar:
+        for examples in tokenized.examples(_ROWS_AT_ONCE):
+            if has_reference:
+                with _reference(model, ref_model) as reference:
+                    parts["ref_logps"].append(_logps(reference, examples, fused))
+            parts["logps"].append(_logps(model, examples, fused))
+            # Nothing predicts a sequence's first token.
+            parts["tokens"].append(np.array([[len(ids) - max(1, start) for ids, start in each] for each in examples]))
+            bar.update(len(examples))
+    found = {name: np.concatenate(arrays) for name, arrays in parts.items()}  # [N, answers] each
+    figures = {ROW_NUMBER: np.array(tokenized.tokens[ROW_NUMBER][:])}
+    if len(tokenized.answers) == 1:
+        return figures | {name: values[:, 0] for name, values in found.items()}
+    for index, side in enumerate(("chosen", "rejected")):
+        figures |= {column(name, side): values[:, index] for name, values in found.items()}
+    return figures | {"margin": answer_scores(figures, "chosen") - answer_scores(figures, "rejected")}
+
+
+def column(name: str, side: str | None) -> str:
+    """The column that holds `logps`, `ref_logps` or `tokens` for one side of a pair, or for a labelled row."""
+    if side is None:
+        return name
+    return f"ref_{side}_logps" if name == "ref_logps" else f"{side}_{name}"
+
+
+def token_means(figures: Figures, name: str, side: str | None) -> np.ndarray:
+    return figures[column(name, side)] / np.maximum(1, figures[column("tokens", side)])
+
+
+def answer_scores(figures: Figures, side: str | None) -> np.ndarray:
+    """What answers are ranked by: the rise of the log-prob from the reference's, or else its mean over the tokens."""
+    if column("ref_logps", side) in figures:
+        return figures[column("logps", side)] - figures[column("ref_logps", side)]
+    return token_means(figures, "logps", side)
+
+
+def with_figures(rows: Dataset, figures: Figures) -> Dataset:
+    numbers = figures[ROW_NUMBER]
+    if not (finite := np.isfinite(list(figures.values())).all(0)).all():
+        raise ValueError(
+            f"The log-probs of {np.count_nonzero(~finite)} rows are not finite, first of row {numbers[~finite].min()}. "
+            "The weights have diverged, or the model overflows in this precision."
+        )
+    for name in (name for name in figures if name != ROW_NUMBER):
+        if name in rows.column_names:
+            other = f"original_{name}"
+            while other in rows.column_names:
+                other = f"original_{other}"
+            warnings.warn(f"The rows have a column {name!r} already. It is kept as {other!r}.", stacklevel=3)
+            rows = rows.rename_column(name, other)
+        values = np.zeros(len(rows), figures[name].dtype)
+        values[numbers] = figures[name]
+        rows = rows.add_column(name, pa.array(values, mask=~np.isin(np.arange(len(rows)), numbers)))
+    return rows
+
+
+def _logps(model: nn.Module, examples: list[Example], fused: bool) -> np.ndarray:
+    with in_mode(model, False):
+        return score_examples(model, examples, fused).double().numpy()
+
+
+@contextmanager
+def _reference(model: Any, ref_model: nn.Module | None) -> Iterator[nn.Module]:
+    if ref_model is not None:
+        yield ref_model
+        return
+    # TRL keeps a copy of an adapter that was trained before under the name "ref".
+    adapter = "ref" if "ref" in model.peft_config else None
+    if adapter is None and adapter_changes_base(model.active_peft_config):
+        raise ValueError("This adapter changes its base model's own weights. Load that base, and pass it as ref_model.")
+    with ExitStack() as stack:
+        # Switching adapters makes the active one trainable.
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+        stack.enter_context(use_adapter(model, adapter))
+        yield model
