@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 import runpy
 import subprocess
 import sys
@@ -11,35 +13,23 @@ import pytest
 import tiny
 import torch
 import transformers
+from accelerate.commands.launch import launch_command_parser
+from accelerate.utils import prepare_simple_launcher_cmd_env
+from commands import TWO_PROCESSES, assert_refused, logs, said
 
 from trl_fused import load_preferences
-from trl_fused.cli import compare, contestant, demo
+from trl_fused.cli import compare, demo
+from trl_fused.cli.compare import contestant
 from trl_fused.cli.flags import parse_job
 from trl_fused.cli.launch import launcher_for
 from trl_fused.cli.main import main
 from trl_fused.cli.record import Record
 
 ROOT = Path(__file__).parents[2]
-QUICK = (
-    "--use_cpu --bf16 false --max_steps 2 --per_device_train_batch_size 2 --logging_steps 1 --report_to none".split()
-)
-
-
-@pytest.fixture
-def flags(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny.model().save_pretrained("model")
-    tiny.tokenizer().save_pretrained("model")
-    tiny.pairs().to_json("rows.jsonl")
-    return ["--model_name_or_path", "model", "--dataset_name", "rows.jsonl", "--learning_rate", "0.01", *QUICK]
-
-
-def logs(folder):
-    return Record.load(Path(folder)).logs
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "cpo", "orpo"])
-def test_command_and_example_train_the_same_run_and_save_a_plain_model(method, flags, monkeypatch, capsys):
+def test_command_and_example_train_the_same_run_and_save_a_plain_model(method, flags, no_plots, monkeypatch, capsys):
     assert main([method, *flags, "--output_dir", "command"]) == 0
     assert "packing on" in Record.load(Path("command")).plan
     trained = transformers.AutoModelForCausalLM.from_pretrained("command")
@@ -51,7 +41,7 @@ def test_command_and_example_train_the_same_run_and_save_a_plain_model(method, f
     assert "SAME" in capsys.readouterr().out
 
 
-def test_yaml_file_with_peft_and_held_out_rows(flags, capsys):
+def test_yaml_file_with_peft_and_held_out_rows(flags, no_plots, capsys):
     Path("run.yaml").write_text("use_peft: true\nlora_r: 4\neval_strategy: steps\neval_steps: 2\noutput_dir: out\n")
     assert main(["dpo", "--config", "run.yaml", *flags]) == 0
     assert "2 of its 12 rows, which are held out" in capsys.readouterr().err
@@ -59,7 +49,7 @@ def test_yaml_file_with_peft_and_held_out_rows(flags, capsys):
     assert any("eval_loss" in entry for entry in logs("out"))
 
 
-def test_finished_run_is_not_overwritten_unasked_and_can_be_resumed(flags, capsys):
+def test_finished_run_is_not_overwritten_unasked_and_can_be_resumed(flags, no_plots, capsys):
     command = ["dpo", *flags, "--output_dir", "out"]
     assert main(command) == 0 and main(command) == 2
     assert "already holds a run" in capsys.readouterr().err
@@ -78,25 +68,56 @@ def test_finished_run_is_not_overwritten_unasked_and_can_be_resumed(flags, capsy
         (["--max_steps", "many"], "invalid int value"),
         (["--config", "absent.yaml"], "absent.yaml"),
         (["--loss_type", "best"], "loss_type"),
+        (["--output_dir", "rows.jsonl/out"], "Nothing can be saved in rows.jsonl/out"),
+        (["--resume_from_checkpoint", "true"], "holds no checkpoint"),
+        (["--do_train", "false"], "add --do_eval"),
+        (["--do_eval", "--test_split_size", "12"], "12 can't be held out"),
+        (["--base_model_name_or_path", "model"], "model is not an adapter"),
     ],
 )
 def test_a_mistake_gets_one_message(extra, message, flags, capsys):
-    capsys.readouterr()
-    assert main(["dpo", *flags, *extra]) == 2
-    said = capsys.readouterr().err.strip().splitlines()[-1]
-    assert said.startswith("trl-fused: ") and message in said
+    assert_refused(["dpo", *flags, *extra], message, capsys)
 
 
 def test_launcher_flags_pick_the_launcher(flags):
-    assert launcher_for(parse_job("dpo", flags)) is None
-    assert launcher_for(parse_job("dpo", [*flags, "--nproc_per_node", "2"]))[0] == "torch.distributed.run"
-    assert launcher_for(parse_job("dpo", [*flags, "--num_processes", "2"]))[0] == "accelerate.commands.launch"
+    assert launcher_for("dpo", [], True) is None
+    assert launcher_for("dpo", ["--nproc_per_node", "2"], True)[0] == "torch.distributed.run"
+    assert launcher_for("dpo", ["--num_processes", "2"], True)[0] == "accelerate.commands.launch"
+    Path("default_config.yaml").touch()
+    assert launcher_for("dpo", [], True) == ["accelerate.commands.launch"]
+    assert launcher_for("dpo", ["--nproc_per_node", "2"], True)[0] == "torch.distributed.run"
 
 
-def test_command_starts_two_processes(flags, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = ["--nproc_per_node", "2", "--standalone", "--local_addr", "127.0.0.1"]
-    assert main(["dpo", *flags, "--output_dir", "out", *launcher]) == 0
+def test_process_that_accelerate_started_is_not_launched_again_with_the_default_file(flags, monkeypatch):
+    Path("default_config.yaml").touch()
+    arguments = launch_command_parser().parse_args(["--mixed_precision=no", "--dynamo_backend=no", "script.py"])
+    arguments.num_machines, arguments.num_processes, arguments.use_cpu = 1, 1, True
+    monkeypatch.setattr(os, "environ", prepare_simple_launcher_cmd_env(arguments)[1])
+    assert launcher_for("dpo", [], True) is None
+
+
+def test_environment_of_the_yaml_file_is_set_before_the_libraries_read_it(flags):
+    Path("home/accelerate").mkdir(parents=True)
+    Path("home/accelerate/default_config.yaml").touch()
+    Path("run.yaml").write_text("env:\n  HF_HOME: home\n  HF_DATASETS_CACHE: cache\n")
+    code = f"""if True:
+        import subprocess
+        from unittest.mock import patch
+        from trl_fused.cli.main import main
+
+        with patch("subprocess.run", return_value=subprocess.CompletedProcess([], 0, "")) as run:
+            main({["dpo", "--config=run.yaml", *flags]})
+        print(run.call_args.args[0][2], __import__("datasets").config.HF_DATASETS_CACHE)
+    """
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert shown.stdout.split()[-2:] == ["accelerate.commands.launch", "cache"], shown.stderr[-3000:]
+
+
+def test_command_starts_two_processes(flags, capfd):
+    assert main(["dpo", *flags, "--output_dir", "out", *TWO_PROCESSES]) == 0
+    assert capfd.readouterr().out.count("tokens a second") == 1
+    record = Record.load(Path("out"))
+    assert record.tokens_per_second * record.logs[-1]["train_runtime"] == pytest.approx(record.logs[1]["num_tokens"])
     assert logs("out")[0]["epoch"] == pytest.approx(4 / 12)
 
 
@@ -110,11 +131,22 @@ def test_compare_runs_all_three_and_writes_its_report(flags, capsys):
     assert "peak memory" in capsys.readouterr().out
 
 
-def test_verdict_fails_when_the_runs_differ(flags, capsys):
-    for folder, beta in (("a", "0.1"), ("b", "0.11")):
-        assert main(["dpo", *flags, "--output_dir", folder, "--beta", beta]) == 0
+def test_verdict_fails_when_the_runs_differ_and_names_the_settings(flags, no_plots, capsys):
+    for folder, extra in (("a", []), ("b", ["--beta", "0.11", "--use_fused_loss", "false", "--save_steps", "1"])):
+        assert main(["dpo", *flags, "--output_dir", folder, *extra]) == 0
     assert main(["compare", "--runs", "a", "b"]) == 1
-    assert "DIFFERENT" in capsys.readouterr().out
+    assert "DIFFERENT: A and B have different settings: beta." in said(capsys)
+    assert json.loads(Path("trl-fused-compare/comparison.json").read_text())["settings"] == {"beta": [0.1, 0.11]}
+
+
+def test_curves_of_runs_with_other_steps_and_metrics_are_all_drawn(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *args, **kwargs: figures.append(figure))
+    Record([{"step": 1, "loss": 0.7}], settings={"method": "DPO"}).save(tmp_path / "a")
+    Record([{"step": 5, "loss": 0.2, "kl": 3.0}], settings={"method": "KTO"}).save(tmp_path / "b")
+    assert main(["compare", "--runs", str(tmp_path / "a"), str(tmp_path / "b"), "--output_dir", str(tmp_path)]) == 1
+    drawn = {axes.get_title(): [line.get_xydata().tolist() for line in axes.lines] for axes in figures[0].axes}
+    assert drawn == {"loss": [[[1, 0.7]], [[5, 0.2]]], "kl": [[], [[5, 3.0]]]}
 
 
 @pytest.mark.parametrize(
@@ -145,14 +177,27 @@ def test_demo_is_compare_on_the_packaged_sample(monkeypatch):
     assert job.training.max_steps == 7 and len(load_preferences(job.script.dataset_name)) == 12
 
 
-def test_help_imports_nothing_heavy(tmp_path):
-    code = "import sys; from trl_fused.cli.main import main; main(['--help']); print('torch' in sys.modules)"
+@pytest.mark.parametrize(
+    ("words", "start"),
+    [(["--help"], "usage: trl-fused"), (["kto", "-h"], "usage: trl-fused kto"), (["--version"], "trl-fused 0.")],
+)
+def test_help_imports_nothing_heavy(words, start, tmp_path):
+    code = f"import sys; from trl_fused.cli.main import main; main({words}); print('torch' in sys.modules)"
     shown = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout
-    assert shown.startswith("usage: trl-fused") and shown.endswith("False\n")
+    assert shown.startswith(start) and shown.endswith("False\n") and shown.count("\n") < 30
+
+
+@pytest.mark.parametrize("command", ["dpo", "kto", "cpo", "orpo", "eval"])
+def test_short_help_names_only_flags_that_the_long_one_has(command, capsys):
+    assert main([command, "--help"]) == 0
+    short = set(re.findall(r"--\w+", said(capsys))) - {"--nproc_per_node"}
+    with pytest.raises(SystemExit):
+        main([command, "--help-all"])
+    assert len(short) > 10 and short < set(re.findall(r"--\w+", said(capsys)))
 
 
 @pytest.mark.parametrize("name", ["dpo_en_demo.json", "dpo_zh_demo.json", "kto_en_demo.json"])
-def test_public_demo_files_train(name, public_data, flags):
+def test_public_demo_files_train(name, public_data, flags, no_plots):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained("chat")
     tiny.model(vocab_size=len(tokenizer)).save_pretrained("chat")
@@ -161,9 +206,10 @@ def test_public_demo_files_train(name, public_data, flags):
     assert 0 < logs("out")[1]["grad_norm"] < math.inf
 
 
-def test_custom_loop_lowers_its_loss(flags, capsys):
+@pytest.mark.parametrize("lora", [False, True])
+def test_custom_loop_lowers_its_loss(lora, flags, capsys):
     example = runpy.run_path(str(ROOT / "examples" / "custom_loop.py"))
     example["PAIRS"][:] = [(" w1 w2", " w3", " w4 w5")]
-    example["main"]("model")
+    example["main"]("model", lora)
     losses = [float(line.split()[3].rstrip(",")) for line in capsys.readouterr().out.splitlines()]
     assert losses[0] == 0.6931 and losses[-1] < losses[0]

@@ -7,18 +7,28 @@ from typing import Any, NoReturn
 
 import torch
 import trl
-import yaml
 
 import trl_fused
+from trl_fused.cli.config_file import split_config_flag
 from trl_fused.cli.source import FileArguments
 
 # CPO and ORPO come from trl.experimental, which warns of that on import.
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 
 
+def flag(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass
-class CommandArguments:
-    overwrite_output_dir: bool = field(default=False, metadata={"help": "Train even if output_dir holds a run."})
+class RelatedModels:
+    ref_model_name_or_path: str | None = flag(None, "The reference: a model or an adapter, in a folder or on the hub.")
+    base_model_name_or_path: str | None = flag(None, "The adapter's base, if it isn't where the adapter says.")
+
+
+@dataclass
+class CommandArguments(RelatedModels):
+    overwrite_output_dir: bool = flag(False, "Replace the run that output_dir holds. Other files stay.")
 
 
 @dataclass(frozen=True)
@@ -39,21 +49,22 @@ class _Parser(trl.TrlParser):
         raise ValueError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse_job(method: str, flags: list[str], **defaults: Any) -> Job:
-    config = getattr(trl_fused, f"{method.upper()}Config")
-    kinds = (trl.ScriptArguments, config, trl.ModelConfig, trl.DatasetMixtureConfig, FileArguments, CommandArguments)
-    parser = _Parser(kinds, prog=f"trl-fused {method}", epilog="--config FILE reads flags from a YAML file.")
+def parse_flags(command: str, kinds: tuple[type, ...], flags: list[str], **defaults: Any) -> tuple[Any, ...]:
+    """One of each kind of dataclass, and the flags that none of them knows."""
+    epilog = "--config FILE reads flags from a YAML file."
+    parser = _Parser(kinds, prog=f"trl-fused {command}", usage="%(prog)s [flags]", epilog=epilog)
     parser.set_defaults(use_fused_loss=True, **defaults)
     if not torch.accelerator.is_available():
         # TRL's default of bf16 is an error without an accelerator.
         parser.set_defaults(use_cpu=True, bf16=False)
-    flags = [part for flag in flags for part in (flag.split("=", 1) if flag.startswith("--config=") else [flag])]
-    if flags[-1:] == ["--config"]:
-        raise ValueError("--config needs the name of a YAML file.")
-    try:
-        return Job(method, *parser.parse_args_and_config(flags, return_remaining_strings=True))
-    except yaml.YAMLError as error:
-        raise ValueError(f"The file given as --config is not valid YAML: {error}") from None
+    flags = ["--help" if word == "--help-all" else word for word in split_config_flag(flags)]
+    return parser.parse_args_and_config(flags, return_remaining_strings=True)
+
+
+def parse_job(method: str, flags: list[str], **defaults: Any) -> Job:
+    config = getattr(trl_fused, f"{method.upper()}Config")
+    kinds = (trl.ScriptArguments, config, trl.ModelConfig, trl.DatasetMixtureConfig, FileArguments, CommandArguments)
+    return Job(method, *parse_flags(method, kinds, flags, do_train=True, **defaults))
 
 
 def say(job: Job, message: str) -> None:

@@ -1,4 +1,4 @@
-"""Starts several processes, as `trl dpo` does when it has a launcher's flags or several GPUs."""
+"""Starts several processes, as `trl dpo` does with a launcher's flags, accelerate's default file or several GPUs."""
 
 import argparse
 import os
@@ -6,35 +6,39 @@ import subprocess
 import sys
 
 import torch
+from accelerate.commands.config import default_config_file
 from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 
-from trl_fused.cli.flags import Job
 from trl_fused.compat.trl import resolve_accelerate_config_argument
 
 
-def launcher_for(job: Job) -> list[str] | None:
-    """The launcher's module and flags, or None to train in this process. Raises ValueError for an unknown flag."""
-    others = resolve_accelerate_config_argument(job.others)
+def launcher_for(command: str, others: list[str], use_cpu: bool) -> list[str] | None:
+    """The launcher's module and flags, or None to work in this process. Raises ValueError for an unknown flag."""
+    others = resolve_accelerate_config_argument(others)
     unknown = {
         "torch.distributed.run": _unknown(get_args_parser(), others),
         "accelerate.commands.launch": _unknown(launch_command_parser(), others),
     }
     if all(unknown.values()):
-        raise ValueError(f"Unknown flag {min(unknown.values(), key=len)[0]}. See `trl-fused {job.method} --help`.")
-    devices = 1 if job.training.use_cpu else torch.accelerator.device_count()
-    if "LOCAL_RANK" in os.environ or (not others and devices <= 1):
+        raise ValueError(f"Unknown flag {min(unknown.values(), key=len)[0]}. See `trl-fused {command} --help`.")
+    # A launcher has started this process. accelerate gives a lone one no rank, but always sets the other variable.
+    if "LOCAL_RANK" in os.environ or "ACCELERATE_DYNAMO_USE_FULLGRAPH" in os.environ:
         return None
     if unknown["torch.distributed.run"]:
         return ["accelerate.commands.launch", *others]
-    return ["torch.distributed.run", "--nproc_per_node", str(devices), *others]
+    if not others and os.path.isfile(default_config_file):
+        print(f"trl-fused: Launching as {default_config_file} says.", file=sys.stderr)
+        return ["accelerate.commands.launch"]
+    devices = 1 if use_cpu else torch.accelerator.device_count()
+    return ["torch.distributed.run", "--nproc_per_node", str(devices), *others] if others or devices > 1 else None
 
 
-def launch(launcher: list[str], job: Job, flags: list[str]) -> int:
+def launch(launcher: list[str], command: str, flags: list[str]) -> int:
     # The processes get the launcher's flags too, and pass over them.
     environment = {**os.environ, "LOCAL_RANK": "-1"}
-    command = [sys.executable, "-m", *launcher, "--module", "trl_fused.cli", job.method, *flags]
-    return subprocess.run(command, env=environment).returncode
+    words = [sys.executable, "-m", *launcher, "--module", "trl_fused.cli", command, *flags]
+    return subprocess.run(words, env=environment).returncode
 
 
 def _unknown(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:

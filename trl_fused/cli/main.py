@@ -4,27 +4,24 @@ import sys
 import warnings
 from collections.abc import Callable
 from importlib import import_module
+from importlib.metadata import version
 
+from trl_fused.cli.config_file import set_environment
 from trl_fused.cli.escape import printable
+from trl_fused.cli.help import USAGE, short_help
 
 METHODS = ("dpo", "kto", "cpo", "orpo")
-_USAGE = """\
-usage: trl-fused COMMAND [flags]
-
-  demo                    Train a small model for a few steps, unfused and fused, and compare the runs.
-  check FILE              Report what training would make of a data file. Loads no weights.
-  compare METHOD [flags]  Train unfused and fused from one seed, and say whether the metrics agree.
-  dpo | kto | cpo | orpo  Train. Takes the flags and YAML files of `trl dpo` and `trl kto`.
-
-`trl-fused COMMAND --help` lists a command's flags.
-"""
+_OTHERS = ("demo", "check", "compare", "eval", "merge")
 
 
 def main(argv: list[str]) -> int:
     """Returns the exit status: 1 for runs that differ or data that is refused, and 2 for any other mistake."""
     if not argv or argv[0] in ("-h", "--help"):
-        print(_USAGE, end="")
+        print(USAGE, end="")
         return 0 if argv else 2
+    if argv[0] == "--version":
+        print(", ".join(f"{name} {version(name)}" for name in ("trl-fused", "trl", "transformers", "peft", "torch")))
+        return 0
     return reporting_mistakes(lambda: _dispatch(argv[0], argv[1:]))
 
 
@@ -41,11 +38,15 @@ def reporting_mistakes(action: Callable[[], int]) -> int:
 
 
 def _dispatch(command: str, flags: list[str]) -> int:
+    if command not in (*_OTHERS, *METHODS):
+        raise ValueError(f"There is no command {command!r}. The commands are {', '.join((*_OTHERS, *METHODS))}.")
+    if command in (*METHODS, "eval") and {"-h", "--help"} & set(flags):
+        print(short_help(command), end="")
+        return 0
+    set_environment(flags)
     if command in METHODS:
         return import_module("trl_fused.cli.train").main(command, flags)
-    if command in ("demo", "check", "compare"):
-        return import_module(f"trl_fused.cli.{command}").main(flags)
-    raise ValueError(f"There is no command {command!r}. The commands are demo, check, compare, {', '.join(METHODS)}.")
+    return import_module(f"trl_fused.cli.{command}").main(flags)
 
 
 def run() -> None:

@@ -37,6 +37,7 @@ class Recorder(TrainerCallback):
             statistics.median(seconds) if seconds else None,
             _peak_gib(args.device),
             str(trainer.plan) if hasattr(trainer, "plan") else None,
+            settings=getattr(trainer, "run_settings", None) or {},
         )
 
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trl_fused.cli.compare.report import judge
 from trl_fused.cli.main import METHODS
 from trl_fused.cli.record import Record
-from trl_fused.cli.report import report
 
 _KILLED = -9  # what the operating system does to a process when memory runs out
 
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--stock", action="store_true", help="Also run stock TRL.")
-    parser.add_argument("--runs", nargs=2, metavar=("A", "B"), type=Path, help="Compare two finished runs' folders.")
+    parser.add_argument("--runs", nargs=2, metavar=("A", "B"), type=Path, help="Compare two runs' settings and curves.")
     parser.add_argument("--precision", choices=["full", "half"], help="Picks the tolerance. By default, the runs' own.")
     parser.add_argument("--output_dir", type=Path, default=Path("trl-fused-compare"), help="Where the report goes.")
     options, flags = parser.parse_known_args(argv)
@@ -41,11 +41,11 @@ def main(argv: list[str]) -> int:
                 return 2
             records[variant] = Record.load(options.output_dir / variant) if status == 0 else Record(out_of_memory=True)
     precision = options.precision or ("half" if any(each.precision == "half" for each in records.values()) else "full")
-    return 0 if report(records, precision, options.output_dir) else 1
+    return 0 if judge(records, precision, options.output_dir) else 1
 
 
 def _run(variant: str, folder: Path, flags: list[str]) -> int:
     # With several GPUs in sight, the Trainer would use DataParallel.
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    command = [sys.executable, "-m", "trl_fused.cli.contestant", variant, str(folder), *flags]
+    command = [sys.executable, "-m", "trl_fused.cli.compare.contestant", variant, str(folder), *flags]
     return subprocess.run(command, env=environment).returncode

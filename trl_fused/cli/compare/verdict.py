@@ -1,13 +1,12 @@
-"""Whether two runs' metrics agree."""
+"""Whether two runs' settings and metrics agree."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from trl_fused.cli.curves import Curves
 from trl_fused.cli.record import Record
 
-Curves = dict[str, dict[int, float]]  # metric -> step -> value
-
-_NOT_METRICS = ("runtime", "per_second", "preparation_time", "flos", "step", "epoch", "tokens_seen")
 # (share of the metric's largest size, absolute), for the first word that the metric's name holds. In half precision a
 # sequence's log-prob is noisy by some tenths of a nat, and rewards, losses and KL are differences of two of those.
 _TOLERANCES = {
@@ -35,15 +34,6 @@ class Difference:
         return self.tolerance is None or self.largest <= self.tolerance
 
 
-def curves(record: Record) -> Curves:
-    found: Curves = {}
-    for entry in record.logs:
-        for name, value in entry.items():
-            if isinstance(value, int | float) and not name.endswith(_NOT_METRICS):
-                found.setdefault(name, {})[entry["step"]] = value
-    return found
-
-
 def differences(first: Curves, second: Curves, precision: str) -> list[Difference]:
     """Of the metrics that both runs log."""
     found = []
@@ -60,3 +50,17 @@ def differences(first: Curves, second: Curves, precision: str) -> list[Differenc
     if not found:
         raise ValueError("The runs logged no metric in common, so there is nothing to compare.")
     return found
+
+
+def other_settings(first: Record, second: Record) -> dict[str, list[Any]]:
+    """Each run's value of the settings that differ and that should change the numbers, if both record theirs."""
+    if not first.settings or not second.settings:
+        return {}
+    # Another method has other fields, and that is said by naming it. An adapter's settings are absent without one.
+    names = [
+        name
+        for name in first.settings | second.settings
+        if name in first.settings and name in second.settings or name.startswith("adapter.")
+    ]
+    values = {name: [first.settings.get(name), second.settings.get(name)] for name in names}
+    return {name: pair for name, pair in values.items() if pair[0] != pair[1] and "fused" not in name}

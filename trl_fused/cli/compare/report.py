@@ -1,20 +1,20 @@
 """Shows a comparison as tables, as JSON and as a plot."""
 
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
-from trl_fused.cli.record import FORMAT_VERSION, Record
-from trl_fused.cli.verdict import Curves, Difference, curves, differences
+from trl_fused.cli.compare.verdict import Difference, differences, other_settings
+from trl_fused.cli.curves import Curves, curves, metric_names, plot
+from trl_fused.cli.record import Record
 
-_UNPLOTTED = ("learning_rate", "num_tokens", "train_loss")
+FORMAT_VERSION = 1
 
 
-def report(records: dict[str, Record], precision: str, folder: Path) -> bool:
+def judge(records: dict[str, Record], precision: str, folder: Path) -> bool:
     """Judges the first two runs, sets any other beside the second, and returns whether the two agree."""
     console = Console(markup=False, highlight=False, emoji=False)
     finished = {name: curves(record) for name, record in records.items() if not record.out_of_memory}
@@ -24,8 +24,15 @@ def report(records: dict[str, Record], precision: str, folder: Path) -> bool:
         for name, lines in finished.items()
         if name != second and second in finished
     }
+    settings = other_settings(records[first], records[second])
+    if settings:
+        table = Table("setting", first, second, title="Settings that differ")
+        for name, values in settings.items():
+            table.add_row(name, *map(str, values))
+        console.print(table)
     if finished:
-        console.print(_metric_table(finished, gaps, first))
+        # How far two experiments lie apart at their widest says nothing.
+        console.print(_metric_table(finished, {} if settings else gaps, first))
     if any(record.peak_gib for record in records.values()):
         console.print(_cost_table(records))
     for name, record in records.items():
@@ -41,6 +48,7 @@ def report(records: dict[str, Record], precision: str, folder: Path) -> bool:
         "format_version": FORMAT_VERSION,
         "verdict": verdict,
         "precision": precision,
+        "settings": settings,
         "differences": {name: [asdict(gap) | {"agrees": gap.agrees} for gap in each] for name, each in gaps.items()},
         "runs": {name: asdict(record) for name, record in records.items()},
     }
@@ -49,11 +57,12 @@ def report(records: dict[str, Record], precision: str, folder: Path) -> bool:
         json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1)
     )
     if finished:
-        _plot(finished, folder / "comparison.png")
+        plot(finished, folder / "comparison.png", overlaid=not settings)
     console.print(f"Wrote comparison.json{' and comparison.png' * bool(finished)} to {folder}", soft_wrap=True)
+    cause = f"have different settings: {', '.join(settings)}" if settings else f"disagree in {', '.join(apart)}"
     sentences = {
         "same": f"SAME: {first} and {second} agree within the tolerance for {precision} precision.",
-        "different": f"DIFFERENT: {first} and {second} disagree in {', '.join(apart)}.",
+        "different": f"DIFFERENT: {first} and {second} {cause}.",
         "not compared": "NOT COMPARED: try a smaller --per_device_train_batch_size or --max_length.",
     }
     console.print(sentences[verdict], style="bold green" if verdict == "same" else "bold red", soft_wrap=True)
@@ -61,7 +70,7 @@ def report(records: dict[str, Record], precision: str, folder: Path) -> bool:
 
 
 def _metric_table(runs: dict[str, Curves], gaps: dict[str, list[Difference]], judged: str) -> Table:
-    table = Table(title="Last values, and the largest difference over all steps")
+    table = Table(title="Last values" + ", and the largest difference over all steps" * bool(gaps))
     table.add_column("metric", no_wrap=True)
     headings = [
         *runs,
@@ -71,7 +80,7 @@ def _metric_table(runs: dict[str, Curves], gaps: dict[str, list[Difference]], ju
     for heading in headings:
         table.add_column(heading, justify="right", overflow="fold")
     by_metric = {name: {gap.metric: gap for gap in each} for name, each in gaps.items()}
-    for metric in next(iter(runs.values())):
+    for metric in metric_names(runs):
         cells = [f"{lines[metric][max(lines[metric])]:.6g}" if metric in lines else "" for lines in runs.values()]
         cells += [f"{each[metric].largest:.1e}" if metric in each else "" for each in by_metric.values()]
         gap = by_metric.get(judged, {}).get(metric)
@@ -86,25 +95,3 @@ def _cost_table(records: dict[str, Record]) -> Table:
         seconds, gib = record.step_seconds, record.peak_gib
         table.add_row(name, "" if seconds is None else f"{seconds:.3f} s", "" if gib is None else f"{gib:.2f} GiB")
     return table
-
-
-def _plot(runs: dict[str, Curves], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    metrics = [name for name in next(iter(runs.values())) if not name.endswith(_UNPLOTTED)]
-    rows = max(1, math.ceil(len(metrics) / 4))
-    figure = Figure(figsize=(12, 2.2 * rows + 0.4), layout="constrained")
-    styles = [("-", 5.0, "#9ecae1"), ("-", 1.3, "#d94801"), (":", 1.3, "black")]
-    for index, metric in enumerate(metrics, 1):
-        axes = figure.add_subplot(rows, 4, index, title=metric)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        for (name, lines), (style, width, colour) in zip(runs.items(), styles, strict=False):
-            points = lines.get(metric, {})
-            label = name if index == 1 else None
-            axes.plot(
-                list(points), list(points.values()), style, lw=width, c=colour, marker=".", ms=2 * width, label=label
-            )
-    figure.legend(loc="outside upper center", ncols=len(runs), frameon=False)
-    figure.supxlabel("step")
-    figure.savefig(path, dpi=80)

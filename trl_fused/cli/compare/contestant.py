@@ -1,4 +1,4 @@
-"""One of `compare`'s runs: python -m trl_fused.cli.contestant VARIANT FOLDER METHOD [flags]."""
+"""One of `compare`'s runs: python -m trl_fused.cli.compare.contestant VARIANT FOLDER METHOD [flags]."""
 
 import sys
 from pathlib import Path
@@ -7,10 +7,11 @@ import torch
 from transformers import PrinterCallback, ProgressCallback
 
 from trl_fused.cli.flags import parse_job, say
-from trl_fused.cli.job import build_trainer
+from trl_fused.cli.job import build_trainer, find_models
 from trl_fused.cli.main import reporting_mistakes
 from trl_fused.cli.record import Record
 from trl_fused.cli.recorder import Recorder
+from trl_fused.cli.splits import load_rows
 from trl_fused.trainers.config import OVERRIDES
 
 _DEFAULT_STEPS = 20
@@ -26,8 +27,8 @@ def main(variant: str, folder: Path, method: str, flags: list[str]) -> int:
     args = job.training
     if job.others:
         raise ValueError(f"Unknown flag {job.others[0]}. compare takes those of `trl-fused {method}`, on one process.")
-    if args.resume_from_checkpoint:
-        raise ValueError("compare starts both runs afresh. Leave out --resume_from_checkpoint.")
+    if args.resume_from_checkpoint or not args.do_train:
+        raise ValueError("compare trains both runs afresh. Leave out --resume_from_checkpoint and --do_train.")
     if args.max_steps < 0 and args.num_train_epochs == type(args).num_train_epochs:
         args.max_steps = _DEFAULT_STEPS
         say(job, f"Running {_DEFAULT_STEPS} steps; --max_steps changes that.")
@@ -37,7 +38,7 @@ def main(variant: str, folder: Path, method: str, flags: list[str]) -> int:
         setattr(args, name, "auto")
     recorder = Recorder()
     try:
-        trainer = build_trainer(job, stock=variant == "stock")
+        trainer = build_trainer(job, find_models(job), load_rows(job), stock=variant == "stock")
         trainer.remove_callback(PrinterCallback)
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(_Bar())

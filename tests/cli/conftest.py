@@ -1,0 +1,1 @@
+from commands import flags, no_plots  # noqa: F401

@@ -1,0 +1,145 @@
+"""What the training commands do to their folder, which rows they hold out, and what they say at the end."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import tiny
+import transformers
+from commands import assert_refused, files, logs, said, save_model
+from datasets import Dataset, DatasetDict
+
+from trl_fused.cli.flags import parse_job
+from trl_fused.cli.main import main
+from trl_fused.cli.record import Record
+from trl_fused.cli.splits import load_rows
+
+OUT = ["--output_dir", "out"]
+OVERWRITE, RESUME = ["--overwrite_output_dir"], ["--resume_from_checkpoint", "true"]
+
+
+def interrupt_after_a_save(patch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    patch.setattr(transformers.DefaultFlowCallback, "on_save", interrupt)
+
+
+def test_overwritten_run_is_gone_and_the_new_one_resumes(flags, no_plots, monkeypatch):
+    new = ["orpo", *flags, "--save_steps", "1", "--beta", "0.5", "--do_eval"]
+    assert main([*new, "--output_dir", "unbroken"]) == main(["orpo", *flags, *OUT, "--max_steps", "3"]) == 0
+    with monkeypatch.context() as patch:
+        interrupt_after_a_save(patch)
+        assert main([*new, *OUT, *OVERWRITE]) == 130
+    assert sorted(path.name for path in Path("out").iterdir()) == ["README.md", "_eval_rows.jsonl", "checkpoint-1"]
+    assert main([*new, *OUT, *RESUME]) == 0
+    for name in ("model.safetensors", "_eval_rows.jsonl"):
+        assert files("out")[name] == files("unbroken")[name]
+
+
+def test_run_over_one_of_the_other_kind_leaves_only_its_own_files_and_the_users(flags, no_plots):
+    own = {"notes.txt", "best/adapter_config.json", "checkpoint-2/notes.txt", "checkpoint-keep/model.safetensors"}
+    assert main(["dpo", *flags, *OUT, "--use_peft"]) == 0
+    for name in own:
+        Path("out", name).parent.mkdir(exist_ok=True)
+        Path("out", name).write_text("mine")
+    before = set(files("out"))
+    assert main(["dpo", *flags, *OUT, *OVERWRITE]) == 0
+    assert not any("adapter" in name for name in set(files("out")) - own)
+    assert not hasattr(transformers.AutoModelForCausalLM.from_pretrained("out"), "peft_config")
+    assert main(["dpo", *flags, *OUT, *OVERWRITE, "--use_peft"]) == 0
+    assert set(files("out")) == before and {files("out")[name] for name in own} == {b"mine"}
+
+
+def test_mistake_costs_no_earlier_run(flags, no_plots, capsys):
+    assert main(["dpo", *flags, *OUT]) == 0
+    before = files("out"), files("model")
+    assert_refused(["dpo", *flags, *OUT, *OVERWRITE, "--max_length", "1"], "no rows left", capsys)
+    assert_refused(["dpo", *flags, *OUT, "--resume_from_checkpoint", "other/checkpoint-2"], "holds a run", capsys)
+    assert_refused(["dpo", *flags, "--output_dir", "model", *OVERWRITE, "--use_peft"], "builds on", capsys)
+    on_checkpoint = ["--model_name_or_path", "out/checkpoint-2", "--use_peft"]
+    assert_refused(["dpo", *flags, *OUT, *OVERWRITE, *on_checkpoint], "builds on", capsys)
+    assert (files("out"), files("model")) == before
+
+
+def test_model_trained_in_place_stays_until_the_end_and_is_not_its_own_reference(flags, no_plots, monkeypatch):
+    command, before = ["dpo", *flags, "--output_dir", "model", "--save_steps", "1"], files("model")
+    with monkeypatch.context() as patch:
+        interrupt_after_a_save(patch)
+        assert main([*command, *OVERWRITE]) == 130
+    assert before.items() <= files("model").items()
+    assert main([*command, *RESUME]) == 0 and Record.load(Path("model")).reference is None
+
+
+@pytest.mark.parametrize("method", ["dpo", "cpo"])
+def test_training_ends_with_metrics_speed_and_a_command_that_runs(method, flags, no_plots, capsys):
+    assert main([method, *flags, *OUT, "--do_eval", "--max_steps", "5"]) == 0
+    shown, record = capsys.readouterr().out, Record.load(Path("out"))
+    assert re.search(rf"loss\W+{record.logs[4]['loss']:.4g}\W+{record.logs[-1]['eval_loss']:.4g}", shown)
+    held = [json.loads(line) for line in Path("out/_eval_rows.jsonl").read_text().splitlines()]
+    texts = [row["prompt"] + row[side] for row in tiny.pairs() if row not in held for side in ("chosen", "rejected")]
+    tokens = sum(len(text.split()) + 1 for text in texts)
+    assert record.tokens_per_second * record.logs[5]["train_runtime"] == pytest.approx(tokens)
+    assert f"{record.tokens_per_second:,.0f} tokens a second" in shown and f"{record.peak_gib:.2f} GiB" in shown
+    assert main(shlex.split(shown.splitlines()[-1])[1:]) == 0
+    result = json.loads(Path("out-eval/eval.json").read_text())
+    assert result["overall"]["rows"] == 2 and result["reference"] == str(Path("model").resolve())
+
+
+def test_summary_is_of_the_best_model_when_that_is_saved(flags, no_plots, capsys):
+    best = "--eval_strategy steps --eval_steps 1 --save_steps 1 --load_best_model_at_end"
+    earliest = ["--metric_for_best_model", "num_tokens", "--greater_is_better", "no"]
+    assert main(["dpo", *flags, *OUT, *best.split(), *earliest]) == 0
+    first = logs("out")
+    assert re.search(rf"saved: step 1.* loss\W+{first[0]['loss']:.4g}\W+{first[1]['eval_loss']:.4g}", said(capsys))
+
+
+def test_evaluation_alone_prints_and_neither_trains_nor_saves(flags, capsys):
+    save_model(tiny.nudged(tiny.model()), "other")
+    assert main(["dpo", *flags, *OUT, "--do_train", "false", "--do_eval", "--ref_model_name_or_path", "other"]) == 0
+    loss = float(re.search(r"Not trained.* loss\W+([\d.]+)", said(capsys))[1])
+    assert loss != 0.6931  # ln 2, were the model its own reference
+    assert files("out") == {}
+
+
+def several_pairs_for_each_prompt():
+    prompts = tiny.pairs(10)["prompt"]
+    return Dataset.from_list([row | {"prompt": prompts[index % 10]} for index, row in enumerate(tiny.pairs(40, 1))])
+
+
+def split(flags, *extra):
+    splits = load_rows(parse_job("dpo", [*flags, "--do_eval", *extra]))
+    return [[row["prompt"] for row in rows] for rows in (splits.train, splits.eval)]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [["--test_split_size", "7"], ["--test_split_size", "0.2"], ["--config", "mixture.yaml"]],
+    ids=["rows", "share", "mixture"],
+)
+def test_held_out_prompts_are_not_trained_on_and_follow_the_data_seed(extra, flags):
+    several_pairs_for_each_prompt().to_json("rows.jsonl")
+    Path("mixture.yaml").write_text("datasets:\n- {path: json, data_files: rows.jsonl}\ntest_split_size: 0.2\n")
+    flags = flags[:2] + flags[4:] if "--config" in extra else flags
+    train, held = split(flags, *extra)
+    assert (len(train), len(held), len(set(held))) == (32, 8, 2) and not set(train) & set(held)
+    assert split(flags, *extra, "--seed", "1", "--data_seed", "42")[1] == held
+    assert split(flags, *extra, "--data_seed", "1")[1] != held
+
+
+def test_stream_drops_later_rows_with_a_held_out_prompt(flags):
+    several_pairs_for_each_prompt().to_json("rows.jsonl")
+    train, held = split(flags, "--dataset_streaming", "--test_split_size", "3")
+    assert (len(train), len(held)) == (28, 3) and not set(train) & set(held)
+
+
+def test_split_named_validation_is_used(flags):
+    DatasetDict(train=tiny.pairs(), validation=tiny.pairs(3, seed=5)).save_to_disk("both")
+    assert split(flags, "--dataset_name", "both") == [tiny.pairs()["prompt"][:], tiny.pairs(3, seed=5)["prompt"][:]]
+
+
+def test_data_with_one_prompt_cannot_be_split(flags, capsys):
+    tiny.pairs().map(lambda row: {"prompt": " w1"}).to_json("rows.jsonl")
+    assert_refused(["dpo", *flags, "--do_eval"], "would take all of the data's prompts", capsys)

@@ -1,0 +1,46 @@
+"""The walkthrough's commands and its code run as they are printed, with a tiny model under the real one's name."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import tiny
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+from trl_fused.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/walkthrough.md").read_text(), re.DOTALL | re.M)
+
+
+def test_walkthrough_ends_with_a_better_model_that_generates(flags, no_plots):
+    Path("examples").mkdir()
+    core = ByteLevelBPETokenizer()
+    core.train([str(shutil.copy(ROOT / "examples/feedback.csv", "examples"))], 600, special_tokens=["<pad>", "<eos>"])
+    core.save("tokens.json")
+    special = dict(pad_token="<pad>", eos_token="<eos>", chat_template=TEMPLATE)
+    transformers.PreTrainedTokenizerFast(tokenizer_file="tokens.json", **special).save_pretrained(MODEL)
+    tiny.model(vocab_size=600).save_pretrained(MODEL)
+
+    commands = [shlex.split(block.replace("\\\n", ""))[1:] for block in blocks("sh")]
+    assert [words[0] for words in commands] == ["check", "dpo", "eval", "merge"]
+    for words in commands:
+        # Other tests may have chosen the CPU for this process.
+        assert main(words + ["--use_cpu", "--bf16", "false"] * (words[0] in ("dpo", "eval"))) == 0
+    result = json.loads(Path("out-eval/eval.json").read_text())
+    assert result["overall"]["prompts"] == 30 and len(result["by"]["topic"]) == 4
+    assert result["overall"]["margin"]["value"] > 0
+    namespace = {}
+    exec(*blocks("py"), namespace)
+    assert namespace["reply"][0]["generated_text"][-1]["content"]

@@ -1,0 +1,28 @@
+"""The YAML file of `--config`, as far as it must be read before TRL's parser does."""
+
+import os
+from pathlib import Path
+
+import yaml
+
+
+def split_config_flag(flags: list[str]) -> list[str]:
+    """TRL's parser passes over `--config=FILE`."""
+    return [part for flag in flags for part in (flag.split("=", 1) if flag.startswith("--config=") else [flag])]
+
+
+def set_environment(flags: list[str]) -> None:
+    """Sets the file's `env`. Libraries read variables such as HF_HOME once, on import, so this comes first."""
+    flags = split_config_flag(flags)
+    if "--config" not in flags:
+        return
+    if flags[-1] == "--config":
+        raise ValueError("--config needs the name of a YAML file.")
+    path = Path(flags[flags.index("--config") + 1])
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"The file given as --config is not valid YAML: {error}") from None
+    if not isinstance(content, dict) or not isinstance(content.get("env", {}), dict):
+        raise ValueError(f"{path} must map flags to values, and its `env` must map variables to values.")
+    os.environ.update({str(name): str(value) for name, value in content.get("env", {}).items()})

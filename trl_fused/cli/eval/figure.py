@@ -1,0 +1,52 @@
+"""Draws an evaluation."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from trl_fused.cli.escape import printable
+from trl_fused.cli.eval.view import MOST_GROUPS, sides
+from trl_fused.evaluation.report import Report
+from trl_fused.evaluation.statistics import Outcome
+
+_BLUE, _ORANGE = "#2171b5", "#d94801"
+
+
+def plot(report: Report, path: Path) -> None:
+    outcome, panels = report.outcome, 3 if report.outcome.paired else 2
+    groups = {"all": report.overall}
+    for name, found in report.by.items():
+        groups |= {f"{name}: {value[:24]}": each for value, each in islice(found.items(), MOST_GROUPS)}
+    figure = Figure(figsize=(4.5 * panels, max(3.5, 0.25 * len(groups))), layout="constrained")
+    axes = figure.subplots(1, panels)
+    _accuracies(axes[0], {name: each for name, each in groups.items() if each.accuracy is not None})
+    _scores(axes[1], outcome)
+    if outcome.paired:
+        axes[2].hist(outcome.chosen.scores - outcome.rejected.scores, 30, color=_BLUE)
+        axes[2].axvline(0, c="black", lw=0.8)
+        axes[2].set(xlabel="margin; the model is wrong below 0", ylabel="pairs")
+    figure.savefig(path, dpi=90)
+
+
+def _accuracies(axes: Any, groups: dict[str, Any]) -> None:
+    places, accuracies = range(len(groups)), [each.accuracy for each in groups.values()]
+    axes.hlines(places, [each.low for each in accuracies], [each.high for each in accuracies], _BLUE)
+    axes.plot([each.value for each in accuracies], places, "o", c=_BLUE, label="model")
+    axes.plot([each.longer_accuracy for each in groups.values()], places, "x", c=_ORANGE, label="the longer answer")
+    axes.axvline(0.5, c="black", lw=0.8)
+    axes.set_yticks(places, list(map(printable, groups)), parse_math=False)
+    axes.set(xlim=(-0.02, 1.02), ylim=(len(groups), -1), xlabel="accuracy, with its 95% interval")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+
+
+def _scores(axes: Any, outcome: Outcome) -> None:
+    scores = (outcome.chosen.scores, outcome.rejected.scores)
+    bins = np.histogram_bin_edges(np.concatenate(scores), 30)
+    for values, side, colour in zip(scores, sides(outcome), (_BLUE, _ORANGE), strict=True):
+        axes.hist(values, bins, color=colour, alpha=0.6, label=side)
+    measure = "log-prob less the reference's" if outcome.has_reference else "mean log-prob of a token"
+    axes.set(xlabel=measure, ylabel="answers")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)

@@ -1,0 +1,164 @@
+"""`trl-fused merge`."""
+
+import argparse
+import json
+import tempfile
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_fused.cli.models import ModelSource, find_model
+from trl_fused.cli.record import Record
+from trl_fused.evaluation.examples import Example
+from trl_fused.evaluation.scores import vocab_size
+from trl_fused.runtime.forward import score_examples
+from trl_fused.trainers import run_folder
+
+_TOLERANCE = 1e-4  # in a token's mean log-prob, in float32
+_NOTABLE_ROUNDING = 0.1  # of the adapter's effect
+_PROBES, _PROBE_LENGTH = 8, 48
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    adapter = find_model(args.adapter, args.trust_remote_code, base_name=args.base_model_name_or_path)
+    if adapter.base is None:
+        raise ValueError(f"{adapter.name} is a whole model, not an adapter, so there is nothing to merge.")
+    if adapter.adapter.is_prompt_learning or getattr(adapter.adapter, "alora_invocation_tokens", None):
+        raise ValueError(f"What {adapter.name} does can't be written as a change of weights, so it can't be merged.")
+    _check_folder(args.output_dir, adapter, args.overwrite_output_dir)
+    if (processor := adapter.processor()) is None:
+        raise ValueError(f"Neither {adapter.name} nor its base has a tokenizer. Save it in one of them.")
+    record = Record.of_model(adapter.name)
+    model = adapter.base.load(dtype="float32")
+    if getattr(model, "is_quantized", False):
+        raise ValueError(f"{adapter.base.name} is quantized. Name the original with --base_model_name_or_path.")
+
+    probes = _probes(getattr(processor, "tokenizer", processor), vocab_size(model))
+    base_logps, base_head = _logps(model, probes), model.get_output_embeddings()
+    model = adapter.attach(model)
+    adapter_logps = _logps(model, probes)
+    model = _merged(model, base_head)
+    expected = _logps(model, probes)
+    gap, effect = _check(expected, adapter_logps, "merged"), _distance(adapter_logps, base_logps)
+    if args.dtype != "float32":
+        expected = _round(model, getattr(torch, args.dtype), probes)
+        _report_rounding(args.dtype, _distance(expected, adapter_logps), effect)
+
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=args.output_dir) as draft:
+        with run_folder.saving(Path(draft)):
+            model.save_pretrained(draft)
+            processor.save_pretrained(draft)
+        del model
+        _check(_logps(find_model(draft, args.trust_remote_code).load(dtype="float32"), probes), expected, "saved")
+        run_folder.remove_model(args.output_dir)
+        for path in Path(draft).iterdir():
+            path.replace(args.output_dir / path.name)
+    replace(record, reference=adapter.base.lasting_name, reference_revision=adapter.base.revision).save(args.output_dir)
+    if record.settings.get("load_in_4bit") or record.settings.get("load_in_8bit"):
+        print("The adapter was trained on quantized weights. It is merged into, and checked on, the unquantized ones.")
+    print(
+        f"The merged model's log-probs are within {gap:.1e} a token of the adapter's, which moves them by {effect:.1e}."
+    )
+    print(f"Wrote the model, in {args.dtype}, and its tokenizer to {args.output_dir}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "trl-fused merge",
+        description="Writes an adapter and its base as one plain model, if that gives the adapter's log-probs.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("adapter", metavar="ADAPTER", help="The adapter's folder, or its name on the hub.")
+    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="Gets the model and tokenizer.")
+    parser.add_argument(
+        "--dtype",
+        default="float32",
+        choices=["float32", "bfloat16", "float16"],
+        help="Half precision halves the size, but can round much of a small update away (default: float32).",
+    )
+    parser.add_argument("--base_model_name_or_path", metavar="MODEL", help="If it isn't where the adapter says.")
+    parser.add_argument("--overwrite_output_dir", action="store_true", help="Replace a model that the folder holds.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Let the model run its own code.")
+    return parser
+
+
+def _check_folder(folder: Path, adapter: ModelSource, overwrite: bool) -> None:
+    if obstacle := run_folder.write_obstacle(folder):
+        raise OSError(obstacle)
+    if any(source and folder.resolve() == Path(source.name).resolve() for source in (adapter, adapter.base)):
+        raise ValueError(f"{folder} holds the adapter or its base, which would be lost. Choose another --output_dir.")
+    if run_folder.checkpoints(folder):
+        raise ValueError(f"{folder} holds a run's checkpoints. Choose another --output_dir.")
+    if not overwrite and (run_folder.holds_whole_model(folder) or run_folder.holds_adapter(folder)):
+        raise ValueError(
+            f"{folder} already holds a model. Choose another --output_dir, or pass --overwrite_output_dir."
+        )
+
+
+def _probes(tokenizer: Any, vocabulary: int) -> list[Example]:
+    """Half are real text. The others are random tokens, which reach every part of any vocabulary."""
+    rows = map(json.loads, Path(__file__).with_name("sample.jsonl").read_text().splitlines()[: _PROBES // 2])
+    texts = [tokenizer.encode(f"{row['prompt'][0]['content']} {row['chosen'][0]['content']}") for row in rows]
+    drawn = torch.randint(vocabulary, (_PROBES // 2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0))
+    return [[(ids[:_PROBE_LENGTH], 1)] for ids in texts + drawn.tolist()]
+
+
+def _logps(model: nn.Module, probes: list[Example]) -> Tensor:
+    """Each probe's mean over its tokens, by the model's own forward pass."""
+    lengths = torch.tensor([len(ids) - 1 for [(ids, _)] in probes])
+    return score_examples(model.eval(), probes, fused=False)[:, 0] / lengths
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return (first - second).abs().max().item()
+
+
+def _check(found: Tensor, expected: Tensor, stage: str) -> float:
+    gap = _distance(found, expected)
+    if not gap <= _TOLERANCE:
+        raise ValueError(
+            f"The {stage} model's log-probs are {gap:.1e} a token off the adapter's, where {_TOLERANCE:.0e} is "
+            "allowed, so nothing was written. Use the adapter on its base instead."
+        )
+    return gap
+
+
+def _merged(adapted: Any, base_head: Any) -> Any:
+    """A head that shares its weight with the embedding gets a copy, or merging into one would change both."""
+    config = adapted.config
+    was_tied = getattr(config, "tie_word_embeddings", False)
+    base_head.weight = nn.Parameter(base_head.weight.detach().clone())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(no longer tied|tie_word_embeddings)")
+        model = adapted.merge_and_unload()
+    tied = was_tied and torch.equal(model.get_output_embeddings().weight, model.get_input_embeddings().weight)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+    model.tie_weights()
+    return model
+
+
+def _round(model: nn.Module, dtype: torch.dtype, probes: list[Example]) -> Tensor:
+    """Narrows the weights. Returns what they give if the arithmetic is still float32's."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype).float()
+    logps = _logps(model, probes)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return logps
+
+
+def _report_rounding(dtype: str, rounding: float, effect: float) -> None:
+    sentence = f"Rounding to {dtype} moves the log-probs by up to {rounding:.1e} a token."
+    if rounding <= _NOTABLE_ROUNDING * effect:
+        print(sentence)
+    else:
+        warnings.warn(
+            f"{sentence} The adapter moves them by {effect:.1e}; float32 would keep all of that.", stacklevel=1
+        )

@@ -1,0 +1,119 @@
+"""Loads what a flag names: a whole model, or an adapter on its base."""
+
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import trl
+from accelerate.utils import patch_environment
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
+
+from trl_fused.compat.loading import create_model_from_path
+from trl_fused.plan.plan import describe
+from trl_fused.trainers import run_folder
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+    adapter: Any = None  # the PeftConfig, if this is an adapter
+    base: "ModelSource | None" = None
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that holds in any working directory."""
+        return str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name
+
+    def load(self, trainable: bool = False, **options: Any) -> Any:
+        """`options` are those of `from_pretrained`, and apply to an adapter's base."""
+        try:
+            if self.base is None:
+                own = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+                # Under FSDP only the first process may read weights, and only a trained model's reach the others.
+                with nullcontext() if trainable else patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+                    return create_model_from_path(self.name, **{"device_map": None, **options, **own})
+            return self.attach(self.base.load(trainable, **options), trainable)
+        except SafetensorError as error:
+            raise ValueError(f"The weights in {self.name} are cut short or damaged. {describe(error)}") from None
+
+    def attach(self, model: Any, trainable: bool = False) -> Any:
+        """Puts this adapter on its loaded base."""
+        with warnings.catch_warnings():
+            # PEFT would go on with whichever weights it could place.
+            warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+            try:
+                where = {"revision": self.revision, "torch_device": "cpu"}
+                return PeftModel.from_pretrained(model, self.name, is_trainable=trainable, config=self.adapter, **where)
+            except (UserWarning, RuntimeError) as error:
+                base = self.adapter.base_model_name_or_path
+                raise ValueError(f"The adapter {self.name} doesn't fit the model {base}. {describe(error)}") from None
+
+    def processor(self, text_only: bool = False) -> Any:
+        """The tokenizer or the processor. An adapter's own comes before its base's. None if neither has one."""
+        try:
+            found = cached_file(self.name, "tokenizer_config.json", revision=self.revision)
+        except OSError:
+            found = None
+        if found is None:
+            return self.base and self.base.processor(text_only)
+        kind = AutoTokenizer if text_only else AutoProcessor
+        return kind.from_pretrained(self.name, revision=self.revision, trust_remote_code=self.trust_remote_code)
+
+
+def find_model(
+    name: str | None, trust_remote_code: bool, revision: str | None = None, base_name: str | None = None
+) -> ModelSource:
+    """Reads no weights. Raises ValueError for what can't be loaded."""
+    if name is None:
+        raise ValueError("Name the model with --model_name_or_path.")
+    if run_folder.holds_whole_model(Path(name)) and run_folder.holds_adapter(Path(name)):
+        raise ValueError(f"{name} holds a whole model and an adapter, which would be mixed. Move one of them away.")
+    try:
+        is_adapter = find_adapter_config_file(name, revision=revision) is not None
+        reader = PeftConfig if is_adapter else AutoConfig
+        trust = {} if is_adapter else {"trust_remote_code": trust_remote_code}
+        config = reader.from_pretrained(name, revision=revision, **trust)
+    except Exception as error:
+        raise ValueError(f"The model {name} can't be loaded from a folder or from the hub. {describe(error)}") from None
+    if not is_adapter:
+        if base_name is not None:
+            raise ValueError(f"{name} is not an adapter. Leave out --base_model_name_or_path.")
+        return ModelSource(name, revision, trust_remote_code)
+    if base_name is not None:
+        config.base_model_name_or_path, config.revision = base_name, None
+    base_name, remedy = config.base_model_name_or_path, "Name its base with --base_model_name_or_path."
+    if not base_name or run_folder.holds_adapter(Path(base_name)):
+        raise ValueError(f"{name} is an adapter that names no whole model as its base. {remedy}")
+    try:
+        base = find_model(base_name, trust_remote_code, config.revision)
+    except ValueError as error:
+        raise ValueError(f"{error} It is the base of the adapter {name}. {remedy}") from None
+    return ModelSource(name, revision, trust_remote_code, config, base)
+
+
+def loading_options(model: Any) -> dict[str, Any]:
+    """What the flags of a `trl.ModelConfig` ask of `from_pretrained`."""
+    options = {"attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    quantization = trl.get_quantization_config(model)
+    return options if quantization is None else options | {"quantization_config": quantization}
+
+
+def check_same_tokens(model: ModelSource, reference: ModelSource) -> None:
+    """Both get the same ids. Tokens that only one has, such as added ones, do no harm to the others."""
+    tokenizers = [source.processor(text_only=True) for source in (model, reference)]
+    if any(tokenizer is None for tokenizer in tokenizers):
+        return
+    ours, theirs = (tokenizer.get_vocab() for tokenizer in tokenizers)
+    shared = ours.keys() & theirs.keys()
+    if 2 * len(shared) < len(ours) or any(ours[token] != theirs[token] for token in shared):
+        raise ValueError(
+            f"The reference {reference.name} has another tokenizer than {model.name}, so their log-probs can't be "
+            "compared. Name a model of the same family with --ref_model_name_or_path."
+        )

@@ -1,0 +1,82 @@
+"""What a training command says when it ends."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from rich.console import Console
+from rich.table import Table
+
+from trl_fused.cli.curves import curves, plot
+from trl_fused.cli.flags import Job
+from trl_fused.cli.job import Models
+from trl_fused.cli.record import Record
+from trl_fused.cli.train.folder import CURVES, EVAL_ROWS
+from trl_fused.compat.patching import replaced
+
+_MASKS = ("attention_mask", "chosen_attention_mask", "rejected_attention_mask")
+_SHOWN = ("loss", "nll_loss", "kl", "grad_norm", "rewards/", "logps/")
+# Flags that decide what the weights are, which `eval` must be given again.
+_WEIGHT_FLAGS = ("dtype", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+
+
+@contextmanager
+def counting_tokens(trainer: Any) -> Iterator[Callable[[], int]]:
+    """Gives a function, for every process to call, that says how many tokens were trained on. Padding isn't counted."""
+    total, get_batch_samples = torch.zeros((), dtype=torch.int64), trainer.get_batch_samples
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        nonlocal total
+        batches, items = get_batch_samples(*args, **kwargs)
+        total = total + sum(batch[key].sum() for batch in batches for key in _MASKS if key in batch)
+        return batches, items
+
+    with replaced(trainer, "get_batch_samples", counting):
+        yield lambda: int(trainer.accelerator.reduce(total.to(trainer.args.device), "sum"))
+
+
+def print_summary(job: Job, models: Models, record: Record, state: Any) -> None:
+    folder, lines = Path(job.training.output_dir), curves(record)
+    step, title = state.global_step, f"After step {state.global_step}"
+    if job.training.load_best_model_at_end and state.best_model_checkpoint is not None:
+        step, title = state.best_global_step, f"The best model, which was saved: step {state.best_global_step}"
+    reached = {name: [value for at, value in points.items() if at <= step] for name, points in lines.items()}
+    last = {name: values[-1] for name, values in reached.items() if values}
+    # A run too short to log a step's loss has only the mean of all.
+    print_metrics(last if "loss" in last or "train_loss" not in last else last | {"loss": last["train_loss"]}, title)
+    plot({str(folder): lines}, folder / CURVES)
+    memory = "" if record.peak_gib is None else f", and {record.peak_gib:.2f} GiB of memory at the peak"
+    print(f"{record.tokens_per_second:,.0f} tokens a second, evaluation and saving included{memory}.")
+    print(f"The curves are in {folder / CURVES}. To see whether the model got better, and where it is wrong:")
+    print(f"  {shlex.join(_eval_command(job, models, record, folder))}")
+
+
+def print_metrics(logged: Mapping[str, float], title: str) -> None:
+    columns = {
+        "training": {name: value for name, value in logged.items() if not name.startswith("eval_")},
+        "evaluation": {name[5:]: value for name, value in logged.items() if name.startswith("eval_")},
+    }
+    columns = {heading: metrics for heading, metrics in columns.items() if any(name in metrics for name in _SHOWN)}
+    table = Table("metric", *columns, title=title)
+    names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
+    for name in (name for start in _SHOWN for name in names if name.startswith(start)):
+        table.add_row(name, *(f"{metrics[name]:.4g}" if name in metrics else "" for metrics in columns.values()))
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _eval_command(job: Job, models: Models, record: Record, folder: Path) -> list[str]:
+    words = ["trl-fused", "eval", "--model_name_or_path", str(folder)]
+    # `eval` would compare an adapter with its base.
+    if record.reference and (models.policy.adapter or models.reference and job.model.use_peft):
+        words += ["--ref_model_name_or_path", (models.reference or models.policy).name]
+    words += ["--dataset_name", str(folder / EVAL_ROWS) if (folder / EVAL_ROWS).exists() else "HELD_OUT_ROWS"]
+    words += ["--keep_columns", *job.files.keep_columns] if job.files.keep_columns else []
+    defaults = trl.ModelConfig()
+    for name in (name for name in _WEIGHT_FLAGS if getattr(job.model, name) != getattr(defaults, name)):
+        words += [f"--{name}", str(getattr(job.model, name))]
+    words += ["--trust_remote_code"] * job.training.trust_remote_code
+    return [*words, "--output_dir", f"{folder.resolve() if folder.name in ('', '..') else folder}-eval"]
