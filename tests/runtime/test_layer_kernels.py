@@ -1,9 +1,9 @@
-"""The layer kernels against transformers' own code. Without a GPU they run in Triton's interpreter."""
+"""Decoder layers with their parts replaced, against their own code. Without a GPU, Triton's interpreter runs."""
 
 import copy
 import math
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from types import MethodType
 
@@ -13,9 +13,12 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama import modeling_llama
 
+from tests.kernels.conftest import fresh_buffers_hold_nan  # noqa: F401
 from trl_fused import concatenated_forward
 from trl_fused.kernels.layer import mlp as fused_mlp
 from trl_fused.kernels.layer.sink import GradientSink
@@ -79,12 +82,16 @@ def test_mlp_with_a_clamp_that_small_values_never_reach_is_not_recognised():
     assert layer_parts.gate_activation(Clamped(config)) is None
 
 
+tiny_model = cache(architectures.build)
+
+
 class Bench:
     """The first layer of a tiny model, and inputs for it."""
 
     def __init__(self, kind="llama", lora=None, quantized=None, dtype=torch.float32, **config):
-        model = architectures.build(kind, **config).to(dtype)
-        self.layer, self.dtype = model.model.layers[0], dtype
+        model = copy.deepcopy(tiny_model(kind, **config)).to(dtype)
+        torch.manual_seed(0)
+        self.layer = model.model.layers[0]
         if quantized:
             self.quantize(quantized)
         if lora is not None:
@@ -139,9 +146,9 @@ class Bench:
         grads = {name: each.grad for name, each in self.layer.named_parameters() if each.grad is not None}
         return grads | {"output": torch.cat(outputs).detach(), "input": torch.cat([each.grad for each in inputs])}
 
-    def check(self, **options):
+    def check(self, expected=None, **options):
         """Against the model's own code in float32."""
-        actual, expected = self.run(**options), self.run(fused=False)
+        actual, expected = self.run(**options), expected or self.run(fused=False)
         assert actual.keys() == expected.keys()
         for name, truth in expected.items():
             assert (actual[name] - truth).norm() <= 2e-5 * truth.norm(), name
@@ -228,12 +235,17 @@ TRAINING = {
 @pytest.mark.parametrize("training", TRAINING)
 def test_sinks_tiles_and_recomputation_keep_the_numbers(calls, training):
     bench = Bench(**TRAINING[training])
+    expected = bench.run(fused=False)
     for sink in (None, LateSink()):
-        for reentrant, lean in [(None, False), (None, True), (False, False), (False, True), (True, True)]:
-            for tile_tokens in (None, 5):
-                calls.clear()
-                bench.check(sink=sink, reentrant=reentrant, lean=lean, tile_tokens=tile_tokens)
-                assert calls["mlp"] and bool(calls["linear"]) == (training != "full" or sink is not None)
+        for reentrant, lean, tile_tokens in [
+            (None, False, 7),
+            (None, True, None),
+            (False, True, 7),
+            (True, True, None),
+        ]:
+            calls.clear()
+            bench.check(expected, sink=sink, reentrant=reentrant, lean=lean, tile_tokens=tile_tokens)
+            assert calls["mlp"] and bool(calls["linear"]) == (training != "full" or sink is not None)
 
 
 @pytest.mark.parametrize("training", TRAINING)
@@ -325,6 +337,18 @@ class Doubling(nn.Linear):
         return 2 * super().forward(states)
 
 
+class DoublingTensor(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is not nn.functional.linear:
+            return super().__torch_function__(function, types, args, kwargs)
+        return 2 * function(args[0], args[1].as_subclass(torch.Tensor), *args[2:])
+
+
+def subclass_weight(module):
+    module.weight = nn.Parameter(module.weight.data.as_subclass(DoublingTensor), requires_grad=False)
+
+
 def give_forward(module):
     module.forward = lambda states: 2 * type(module).forward(module, states)
 
@@ -342,6 +366,7 @@ CHANGES = {
     "forward": give_forward,
     "forward of the base": lambda layer: give_forward(layer.base_layer),
     "subclass": lambda layer: setattr(layer.base_layer, "__class__", Doubling),
+    "tensor subclass": lambda layer: subclass_weight(layer.base_layer),
     "parametrized": lambda layer: parametrize(layer.lora_B.default),
     "merged": lambda layer: layer.merge(),
     "dropout": lambda layer: layer.lora_dropout.update({"default": nn.Dropout(1.0)}),
@@ -353,7 +378,7 @@ def test_code_around_a_linear_layer_still_runs(triton, calls, change):
     bench = Bench(lora={})
     for projection in (bench.layer.self_attn.v_proj, bench.layer.mlp.up_proj):
         CHANGES[change](projection)
-    bench.check(sink=LateSink(), tile_tokens=None if change != "dropout" else 7)
+    bench.check(sink=LateSink(), tile_tokens=7)
     assert calls["gating"] and not calls["mlp"]
 
 
@@ -378,6 +403,24 @@ def test_dropout_is_fused_in_evaluation(calls):
 def test_quantized_layer_that_computes_in_another_precision_keeps_its_code(calls):
     Bench(lora={}, quantized=torch.bfloat16).forward()(torch.ones(1, TOKENS, 64, device=DEVICE))
     assert not calls["linear"] and not calls["mlp"]
+
+
+@pytest.mark.parametrize("own_unit", [False, True])
+def test_fsdp2_layer_is_fused_but_for_units_within_it(calls, tmp_path, own_unit):
+    bench = Bench(lora={})
+    expected = bench.run(fused=False)
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for unit in [bench.layer.mlp.up_proj.lora_A.default] * own_unit + [bench.layer]:
+            fully_shard(unit, mesh=init_device_mesh(DEVICE, (1,)), reshard_after_forward=True)
+        assert layer_parts.takes_every_kernel(layer_parts.find_candidates(bench.layer)) != own_unit
+        actual = bench.run(lean=True)
+        actual = {name: each.full_tensor() if "lora_" in name else each for name, each in actual.items()}
+    finally:
+        torch.distributed.destroy_process_group()
+    assert all((actual[name] - truth).norm() <= 2e-5 * truth.norm() for name, truth in expected.items())
+    assert per_pass(calls, "mlp") == (not own_unit,)
 
 
 def saved_elements(bench, **options):

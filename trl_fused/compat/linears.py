@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_fused.compat.devices import FLOATS
-from trl_fused.compat.modules import has_hooks
+from trl_fused.compat.modules import has_hooks, is_shard
 
 
 class Projection(NamedTuple):
@@ -62,14 +62,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return forward is not None and type(forward) is not Replacement
-
-
 def can_bypass(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward` and nothing else. ZeRO 3 and FSDP2 work through hooks."""
-    return not (has_hooks(module) or has_foreign_forward(module))
+    forward = module.__dict__.get("forward")
+    return (forward is None or type(forward) is Replacement) and not has_hooks(module)
 
 
 def hub_functions_of(module: nn.Module) -> list[nn.Module]:
@@ -86,7 +82,16 @@ def shallow_copy(module: nn.Module, children: dict[str, Any], parameters: dict[s
 
 def read_projection(module: nn.Module) -> Projection | None:
     """What the `forward` of the module's class would compute now, or None if that may be more than a `Projection`."""
-    return _read_lora(module) if kind_of(module) is Kind.LORA else _read_base(module)
+    projection = _read(module)
+    return projection if projection and all(map(_is_plain, projection.parameters)) else None
+
+
+def is_readable(module: nn.Module) -> bool:
+    """Whether `read_projection` will succeed within the layer's call, for which FSDP2 gathers the shards."""
+    projection = _read(module)
+    return projection is not None and all(
+        each is None or _is_plain(each) or is_shard(each) for each in projection.parameters
+    )
 
 
 @cache
@@ -97,16 +102,18 @@ def _kind_of_forward(forward: Any) -> Kind | None:
     return _KINDS.get(f"{forward.__module__}.{forward.__qualname__}")
 
 
+def _read(module: nn.Module) -> Projection | None:
+    return _read_lora(module) if kind_of(module) is Kind.LORA else _read_base(module)
+
+
 def _read_base(module: Any) -> Projection | None:
     kind, parameters = kind_of(module), module._parameters
     # Pruning, parametrizations and FSDP's flat parameters take tensors out of `_parameters`.
     if kind is None or "weight" not in parameters or "bias" not in parameters:
         return None
     weight, bias = parameters["weight"], parameters["bias"]
-    if bias is not None and not _is_plain(bias):
-        return None
     if kind is Kind.DENSE:
-        return Projection(weight.shape[0], weight, bias) if _is_plain(weight) else None
+        return Projection(weight.shape[0], weight, bias)
     # FSDP drops the weight's state, and bitsandbytes then takes the module's.
     state = vars(weight).get("quant_state") or module.quant_state
     if state is None or getattr(state, "packing_format_for_cpu", False):
@@ -130,7 +137,9 @@ def _read_lora(layer: Any) -> Projection | None:
     if adapter is None:
         return None
     lora_a, lora_b, scale = adapter if adapter and not layer.disable_adapters else (None, None, 1.0)
-    return base._replace(lora_a=lora_a, lora_b=lora_b, scale=scale, adapted=True)
+    return Projection(
+        base.width, base.weight, base.bias, lora_a, lora_b, scale, True, base.dequantize, base.compute_dtype
+    )
 
 
 def _read_adapter(layer: Any, name: str) -> tuple[Tensor, Tensor, float] | None:
@@ -148,12 +157,11 @@ def _read_adapter(layer: Any, name: str) -> tuple[Tensor, Tensor, float] | None:
 def _factor(module: nn.Module) -> Tensor | None:
     if kind_of(module) is not Kind.DENSE or not can_bypass(module):
         return None
-    weight = module._parameters.get("weight")
-    return weight if module._parameters.get("bias", False) is None and _is_plain(weight) else None
+    return module._parameters.get("weight") if module._parameters.get("bias", False) is None else None
 
 
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in (nn.Parameter, Tensor) and tensor.dtype in FLOATS
+def _is_plain(tensor: Tensor | None) -> bool:
+    return tensor is None or type(tensor) in (nn.Parameter, Tensor) and tensor.dtype in FLOATS
 
 
 def _dequantize(weight: Tensor, state: Any) -> Tensor:

@@ -17,8 +17,8 @@ from trl_fused.compat.linears import (
     children_of,
     hub_functions_of,
     is_adapter,
+    is_readable,
     kind_of,
-    read_projection,
 )
 
 ROTARY = "apply_rotary_pos_emb"
@@ -78,7 +78,7 @@ def takes_every_kernel(parts: Candidates) -> bool:
         and all(map(norm_form, parts.norms))
         and all(map(gate_activation, parts.mlps))
         and all(any(rotary_form(each, 16, angles, (torch.float32,) * 4) for angles in (16, 8)) for each in rotaries)
-        and all("forward" not in vars(adapter) and read_projection(adapter) for adapter in parts.adapters)
+        and all("forward" not in vars(adapter) and is_readable(adapter) for adapter in parts.adapters)
     )
 
 

@@ -22,10 +22,9 @@ def is_tokenwise(module: nn.Module, width: int) -> bool:
         return False
     states, *parameters = samples([(1, 7, width), *shapes.values()])
     copy = shallow_copy(module, children, dict(zip(shapes, parameters, strict=True)))
-    copy.training = False
     forward = partial(type(module).forward, copy)
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
             tiled = torch.cat([forward(tile.clone()) for tile in states.split([1, 2, 4], 1)], 1)
             torch.testing.assert_close(forward(states), tiled, rtol=1e-5, atol=1e-6)
     except Exception:

@@ -149,7 +149,7 @@ class _Forwards:
         # A hook would fire for each tile. ZeRO 3's and FSDP's gather weights, as often as all other processes must.
         if not all(map(can_bypass, module.modules())):
             return False
-        key, known = (module, type(module).forward, width), self.parts.tokenwise
+        key, known = (module, type(module).forward, module.training, width), self.parts.tokenwise
         if key not in known:
             known[key] = is_tokenwise(module, width)
         return known[key]

@@ -18,7 +18,7 @@ class GradientSink:
     """
 
     def run(self, work: Callable[[], None], *tensors: Tensor) -> None:
-        """`work` adds to one `.grad`. It reads only `tensors`, which nothing writes to afterwards, so it may wait."""
+        """`work` adds to one `.grad`. It reads only `tensors`, and nothing writes to those afterwards."""
         work()
 
 
