@@ -2,18 +2,17 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset, IterableDataset
 
 from trl_fused.data.checks.rows import HEAD
 from trl_fused.data.checks.template import FAULTS, TemplateCheck, describe
 from trl_fused.data.checks.tokenize import SIDES, Tokens
-from trl_fused.data.checks.tokens import ROW_NUMBER
+from trl_fused.data.checks.tokens import ROW_NUMBER, id_lists
 from trl_fused.data.errors import Tally
 
 _BATCH = 256
@@ -62,11 +61,5 @@ def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
     texts = dataset.select_columns(said).with_format(None).iter(_BATCH)
     tables = dataset.select_columns(ids).with_format("arrow").iter(_BATCH)
     for batch, table in zip(texts, tables, strict=True):
-        batch |= {column: _lists(table[column]) for column in ids if pa.types.is_list(table[column].type)}
+        batch |= {column: id_lists(table[column]) for column in ids if pa.types.is_list(table[column].type)}
         yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
-
-
-def _lists(column: pa.ChunkedArray) -> Sequence[list[int]]:
-    """As `to_pylist`, which takes many times as long."""
-    flat = iter(pc.list_flatten(column).to_numpy().tolist())
-    return [list(islice(flat, length)) for length in pc.list_value_length(column).fill_null(0).to_pylist()]

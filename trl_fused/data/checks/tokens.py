@@ -1,6 +1,7 @@
 """Checks on a trainer's data set, after it is tokenized."""
 
 import warnings
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -57,10 +58,13 @@ def check_tokens(
         numbers = table[ROW_NUMBER].to_numpy() if numbered else np.arange(len(table)) + batch * _BATCH
         for column in columns:
             _check_ids(table[column].combine_chunks(), column, numbers, name, vocab_size)
-        for index in _equally_long(table, max_length) if paired else ():
-            prompt, chosen, rejected = (table[column][index].as_py() for column in columns)
+        if not paired:
+            continue
+        alike = _equally_long(table, max_length)
+        sides = (id_lists(table[column].take(alike)) for column in columns)
+        for number, prompt, chosen, rejected in zip(numbers[alike].tolist(), *sides, strict=True):
             if (prompt + chosen)[kept] == (prompt + rejected)[kept]:
-                identical.add(int(numbers[index]))
+                identical.add(number)
                 by_truncation += chosen != rejected
 
     if len(dataset) < rows_before:
@@ -82,6 +86,12 @@ def check_tokens(
         )
 
 
+def id_lists(column: pa.ChunkedArray) -> list[list[int]]:
+    """As `to_pylist`, but by way of NumPy, which is quicker for many numbers."""
+    flat = iter(pc.list_flatten(column).to_numpy().tolist())
+    return [list(islice(flat, length)) for length in pc.list_value_length(column).fill_null(0).to_pylist()]
+
+
 def _check_ids(lists: pa.Array, column: str, numbers: np.ndarray, name: str, vocab_size: int | None) -> None:
     ids = pc.list_flatten(lists).cast(pa.int64()).to_numpy()
     outside = ids < 0 if vocab_size is None else (ids < 0) | (ids >= vocab_size)
@@ -96,7 +106,7 @@ def _check_ids(lists: pa.Array, column: str, numbers: np.ndarray, name: str, voc
         )
 
 
-def _equally_long(table: pa.Table, max_length: int | None) -> list[int]:
+def _equally_long(table: pa.Table, max_length: int | None) -> np.ndarray:
     """The pairs whose two sequences have one length after truncation; no others can be identical."""
     prompt, chosen, rejected = (
         pc.list_value_length(table[column]).to_numpy() for column in ("prompt_ids", "chosen_ids", "rejected_ids")
@@ -104,4 +114,4 @@ def _equally_long(table: pa.Table, max_length: int | None) -> list[int]:
     equal = chosen == rejected
     if max_length is not None:
         equal |= prompt + np.minimum(chosen, rejected) >= max_length
-    return np.flatnonzero(equal).tolist()
+    return np.flatnonzero(equal)

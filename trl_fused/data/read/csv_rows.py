@@ -1,6 +1,7 @@
 """The records of a CSV or TSV file. Cells are text; nothing is taken for a number or a date."""
 
 import csv
+import io
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO
@@ -13,6 +14,7 @@ from trl_fused.data.read.table import HEADER_WITHIN, Header, is_header, names_in
 from trl_fused.data.read.text_file import check_encoding
 
 _SEPARATORS = ",;\t|"
+_BLOCK = 2**16
 
 
 def csv_rows(file: IO[str], options: Options) -> Numbered:
@@ -22,15 +24,17 @@ def csv_rows(file: IO[str], options: Options) -> Numbered:
 
     def lines() -> Iterator[str]:
         nonlocal size
-        while text := file.readline(MAX_ROW_SIZE + 1):
-            size += len(text)
-            if size > MAX_ROW_SIZE:
-                raise FileError(TOO_LARGE)
-            yield text
+        while block := file.read(_BLOCK) + file.readline(MAX_ROW_SIZE):
+            for text in io.StringIO(block):
+                size += len(text)
+                if size > MAX_ROW_SIZE:
+                    raise FileError(TOO_LARGE)
+                yield text
 
+    unread = lines()
     try:
         widest: tuple[int, list[str]] = (1, [])
-        for text in islice(lines(), HEADER_WITHIN):
+        for text in islice(unread, HEADER_WITHIN):
             check_encoding(text)
             splits = {s: names_in(next(csv.reader([text], delimiter=s, skipinitialspace=True))) for s in _SEPARATORS}
             if separator := next((s for s, names in splits.items() if is_header(names, options)), None):
@@ -43,7 +47,7 @@ def csv_rows(file: IO[str], options: Options) -> Numbered:
             return
         header = Header(splits[separator], options)
         spaced = text.count(separator + " ") >= len(header.names) - 1
-        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
+        reader = csv.reader(unread, delimiter=separator, skipinitialspace=spaced, strict=True)
         first_line = line = line + 1
         size = width = 0
         for cells in reader:

@@ -41,6 +41,8 @@ def json_rows(file: IO[str]) -> Numbered:
             continue
         repeated.clear()
         try:
+            if len(text) - start > 2 * _WINDOW:  # without the hooks, a huge row shows far sooner that it is cut
+                json.JSONDecoder().raw_decode(text, start)
             value, end = decode(text, start)
         except (ValueError, RecursionError) as error:
             rest = len(text) - start
@@ -59,7 +61,7 @@ def json_rows(file: IO[str]) -> Numbered:
             is_line = not in_array and end - start <= MAX_ROW_SIZE and text[start:end].strip() != "{"
             yield line, (RowError if is_line else FileError)(cause)
         else:
-            yield line, _checked(value, text[start:end], repeated)
+            yield line, {} if value in ({}, None) else _checked(value, text[start:end], repeated)
         line, blanks = line + text.count("\n", start, end), 0
     yield line, FileError(TOO_BLANK)
 
@@ -87,7 +89,7 @@ def _explain(error: Exception, text: str, start: int, line: int) -> str:
 def _checked(value: Any, text: str, repeated: list[str]) -> Record | RowError:
     if len(text) > MAX_ROW_SIZE:
         return FileError(TOO_LARGE)
-    if value is not None and not isinstance(value, dict):
+    if not isinstance(value, dict):
         return RowError(f"found {show(value)} where a row should be. Each row must be a JSON object.")
     if repeated:
         return RowError(f"the key {show(repeated[0])} appears twice in one object. Keep one.")
@@ -99,4 +101,4 @@ def _checked(value: Any, text: str, repeated: list[str]) -> Record | RowError:
         return error
     if _ESCAPED_SURROGATE.search(text) and has_surrogates(json.dumps(value, ensure_ascii=False)):
         return RowError(r"the text has half of a character (a lone escape from \ud800 to \udfff). Remove it.")
-    return value or {}
+    return value
