@@ -268,6 +268,13 @@ def test_rows_are_grouped_across_files_and_by_all_that_the_model_sees(tmp_path):
     assert re.search(r"1 prompt with fewer than two answers .*\(.*a.jsonl, line 2\)", message)
 
 
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_prompts_that_look_alike_are_one_prompt(load, as_chat):
+    prompts = {"A café?": 3, " A\N{NO-BREAK SPACE}cafe\N{COMBINING ACUTE ACCENT}?\n": 1, "A  café?": 2, "A  café? ": 0}
+    rows = load(*({"prompt": p, "answer": str(score), "score": score} for p, score in prompts.items()), as_chat=as_chat)
+    assert rows == [(chat if as_chat else text)(*pair) for pair in (("A café?", "3", "1"), ("A  café?", "2", "0"))]
+
+
 def test_answer_that_spells_a_scored_list_is_one_answer(load):
     answer = json.dumps([{"text": "x", "score": 1}, {"text": "y", "score": 2}])
     records = [{"prompt": "p", "response": answer, "score": 2}, {"prompt": "p", "response": "bad", "score": 1}]

@@ -15,6 +15,7 @@ import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+import trl_fused
 from trl_fused import load_preferences
 from trl_fused.cli import check
 from trl_fused.data.checks.template import FAULTS, TemplateCheck
@@ -327,3 +328,28 @@ def test_check_counts_tokens_as_the_stock_trainer_does(capsys, method, mode):
     assert found["example"]["sequences"][0]["cut"]
     whole = sequences(build(method, Dataset.from_list(rows), "qwen2_5", "stock"))
     assert found["lengths"]["sequence"]["max"] == max(len(ids) for ids, _ in whole)
+
+
+def test_tokens_of_cpo_are_cached_until_a_setting_changes_and_a_subclass_may_make_them():
+    class Marking(trl_fused.CPOTrainer):
+        def __init__(self, *args, **kwargs):
+            self.marks = [7]
+            super().__init__(*args, **kwargs)
+
+        def tokenize_row(self, feature):
+            return super().tokenize_row(feature) | {"marks": [*self.marks, self.max_length]}
+
+    def prepared(max_length):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(trl_fused, "CPOTrainer", Marking)
+            rows = load_preferences(INPUTS / "evaluate.jsonl")
+            return build("CPO", rows, "qwen2_5", max_length=max_length, dataset_num_proc=2).train_dataset
+
+    first, again, other = prepared(99), prepared(99), prepared(98)
+    assert first.cache_files == again.cache_files != other.cache_files
+    assert (first[0]["marks"], other[0]["marks"]) == ([7, 99], [7, 98])
+
+
+def test_images_that_cpo_leaves_out_are_warned_of():
+    with pytest.warns(UserWarning, match="has images, which CPO doesn't show to the model"):
+        build("CPO", Dataset.from_list(records("evaluate")).add_column("image", ["a.png"] * 4), "qwen2_5")

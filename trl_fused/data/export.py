@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from datasets import Dataset
 
+from trl_fused.data.checks.rows import rows_of
 from trl_fused.data.names import IMAGE_COLUMNS
 
 _BATCH = 1000
@@ -37,6 +38,6 @@ def export(dataset: Dataset, path: Path) -> None:
         else:
             with written.open("w", encoding="utf-8", newline="\n") as file:
                 for batch in dataset.iter(_BATCH):
-                    for values in zip(*batch.values(), strict=True):
-                        print(json.dumps(dict(zip(batch, values, strict=True)), ensure_ascii=False), file=file)
+                    for row in rows_of(batch):
+                        print(json.dumps(row, ensure_ascii=False), file=file)
         written.replace(path)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 from trl import extract_prompt
 
@@ -17,8 +18,6 @@ from trl_fused.data.errors import RowError
 # The texts get new columns, since `map` would cast them to the type of the messages.
 _TEXTS = {column: f"trl_fused_{column}" for column in ("prompt", *SIDES)}
 _ANSWERED = "trl_fused_answered"
-# TRL's collator makes a tensor of every column whose name ends so.
-_COLLATED = ("_input_ids", "_attention_mask", "_labels", "_pixel_values", "_logps")
 
 
 def tokenize_pairs(
@@ -28,7 +27,7 @@ def tokenize_pairs(
     settings = {"num_proc": trainer.args.dataset_num_proc, "desc": f"Tokenizing {name} dataset"}
     arguments = {"name": name, "tokenizer": trainer.processing_class, "tokenize_row": tokenize_row}
     if trainer.use_dpo_data_collator:
-        rows = rows.remove_columns([column for column in rows.column_names if column.endswith(_COLLATED)])
+        rows = rows.remove_columns([column.name for column in rows.data.schema if _breaks_collator(column)])
     with trainer.args.main_process_first():
         if "prompt" not in rows.column_names:
             rows = rows.map(extract_prompt, **settings)
@@ -49,6 +48,12 @@ def tokenize_pairs(
     )
     check_scored(dataset, name, trainer.processing_class, partial(_tokens, trainer))
     return dataset.remove_columns([*_TEXTS, _ANSWERED]).rename_columns({new: old for old, new in _TEXTS.items()})
+
+
+def _breaks_collator(column: pa.Field) -> bool:
+    """TRL's collator pads every column whose name ends in certain ways, the user's own too."""
+    holds_ids = pa.types.is_list(column.type) and pa.types.is_integer(column.type.value_type)
+    return column.name.endswith(("_input_ids", "_attention_mask", "_labels")) and not holds_ids
 
 
 def _tokenize(row: Mapping[str, Any], name: str, tokenizer: Any, tokenize_row: TokenizeRow) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from transformers import Trainer
 
 from trl_fused.compat.tokenize_row import detached_tokenize_row
@@ -147,8 +147,8 @@ class CheckedLabels(_NumberedRows):
 
     def _for_evaluation(self, eval_dataset: Any) -> Any:
         def prepared(dataset: Any, name: str) -> Any:
-            is_ready = isinstance(dataset, str) or "chosen_labels" in _columns(dataset)
-            return dataset if is_ready else self._tokenized(self._checked(dataset, name), name)
+            is_raw = isinstance(dataset, Dataset | IterableDataset) and "chosen_labels" not in _columns(dataset)
+            return self._tokenized(self._checked(dataset, name), name) if is_raw else dataset
 
         return for_each(eval_dataset, "eval", prepared)
 

@@ -56,6 +56,10 @@ def check_rows(dataset: Dataset | IterableDataset, name: str) -> Dataset | Itera
     return dataset.remove_columns("prompt") if form.redundant_prompt else dataset
 
 
+def rows_of(batch: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
 def is_empty(answer: str | list[dict[str, Any]]) -> bool:
     """Whether an answer, or the last turn of a conversation, says nothing."""
     if isinstance(answer, str):
@@ -195,8 +199,7 @@ def _check_batches(dataset: Dataset, checker: _Checker) -> Iterator[list[bool | 
     for number, table in enumerate(dataset.with_format("arrow").iter(_BATCH)):
         start = number * _BATCH
         if not _is_plainly_clean(table, form):
-            batch = dataset[start : start + _BATCH]
-            rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+            rows = rows_of(dataset[start : start + _BATCH])
             labels = [checker(row, index) for index, row in enumerate(rows, start)]
         elif form.labelled:
             labels = table["label"].to_pylist()

@@ -1,21 +1,22 @@
 """Runs the template check over a trainer's tokenized data set."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from trl_fused.data.checks.rows import HEAD
+from trl_fused.data.checks.rows import HEAD, rows_of
 from trl_fused.data.checks.template import FAULTS, TemplateCheck, describe
 from trl_fused.data.checks.tokenize import SIDES, Tokens
-from trl_fused.data.checks.tokens import ROW_NUMBER, id_lists
+from trl_fused.data.checks.tokens import ROW_NUMBER
 from trl_fused.data.errors import Tally
 
 _BATCH = 256
+_READ = re.compile(rf"(prompt|chosen|rejected|completion)(_ids|_input_ids|_labels)?|tools|{ROW_NUMBER}")
 
 
 def split_tokens(row: Mapping[str, Any], answer: str) -> Tokens:
@@ -55,11 +56,6 @@ def check_scored(
 
 
 def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
-    columns = dataset.column_names
-    said = [column for column in ("prompt", *SIDES, "completion", "tools", ROW_NUMBER) if column in columns]
-    ids = [c for c in columns if c.startswith(("prompt", *SIDES, "completion")) and c.endswith(("_ids", "_labels"))]
-    texts = dataset.select_columns(said).with_format(None).iter(_BATCH)
-    tables = dataset.select_columns(ids).with_format("arrow").iter(_BATCH)
-    for batch, table in zip(texts, tables, strict=True):
-        batch |= {column: id_lists(table[column]) for column in ids if pa.types.is_list(table[column].type)}
-        yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+    read = [column for column in dataset.column_names if _READ.fullmatch(column)]
+    for batch in dataset.select_columns(read).with_format(None).iter(_BATCH):
+        yield from rows_of(batch)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trl_fused.data.checks.figures import histogram, packing, percentiles
-from trl_fused.data.checks.rows import is_empty
+from trl_fused.data.checks.rows import is_empty, rows_of
 from trl_fused.data.checks.template import TemplateCheck
 from trl_fused.data.checks.tokenize import SIDES, Tokens, label_pair, labelled_tokens, render, shared_length, tokenize
 from trl_fused.data.errors import RowError, Tally
@@ -149,8 +149,7 @@ def _batches(loaded: Loaded, unpairs: bool) -> Iterator[list[tuple[Place, Row]]]
         start = number * _BATCH
         if images:  # as stored, which is enough to tell rows apart
             batch |= stored[start : start + _BATCH].to_pydict()
-        rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
-        placed = ((loaded.place(index), row) for index, row in enumerate(rows, start))
+        placed = ((loaded.place(index), row) for index, row in enumerate(rows_of(batch), start))
         yield [(place, each) for place, row in placed for each in (_unpaired(row) if unpairs else [row])]
 
 

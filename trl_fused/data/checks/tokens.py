@@ -1,7 +1,6 @@
 """Checks on a trainer's data set, after it is tokenized."""
 
 import warnings
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +60,7 @@ def check_tokens(
         if not paired:
             continue
         alike = _equally_long(table, max_length)
-        sides = (id_lists(table[column].take(alike)) for column in columns)
+        sides = (table[column].take(alike).to_pylist() for column in columns)
         for number, prompt, chosen, rejected in zip(numbers[alike].tolist(), *sides, strict=True):
             if (prompt + chosen)[kept] == (prompt + rejected)[kept]:
                 identical.add(number)
@@ -84,12 +83,6 @@ def check_tokens(
             UserWarning,
             stacklevel=2,
         )
-
-
-def id_lists(column: pa.ChunkedArray) -> list[list[int]]:
-    """As `to_pylist`, but by way of NumPy, which is quicker for many numbers."""
-    flat = iter(pc.list_flatten(column).to_numpy().tolist())
-    return [list(islice(flat, length)) for length in pc.list_value_length(column).fill_null(0).to_pylist()]
 
 
 def _check_ids(lists: pa.Array, column: str, numbers: np.ndarray, name: str, vocab_size: int | None) -> None:

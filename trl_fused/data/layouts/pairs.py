@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -11,7 +12,7 @@ import numpy as np
 
 from trl_fused.data.errors import FileError
 from trl_fused.data.limits import MAX_ANSWERS
-from trl_fused.data.names import TRL_COLUMNS
+from trl_fused.data.names import TEXT_COLUMNS, TRL_COLUMNS
 from trl_fused.data.read.records import Place, Record
 from trl_fused.data.spool import Spool
 
@@ -60,7 +61,7 @@ class Groups:
         self._scores = array("d")
 
     def add(self, row: dict[str, Any], score: float, place: Place) -> None:
-        context = [row.get(column) or None for column in TRL_COLUMNS if column != "completion"]
+        context = [_as_it_looks(row["prompt"]), *(row.get(name) for name in TRL_COLUMNS if name not in TEXT_COLUMNS)]
         text = json.dumps(context, sort_keys=True, default=repr)
         self._digests += hashlib.blake2b(text.encode(), digest_size=16).digest()
         self._scores.append(score)
@@ -78,7 +79,7 @@ class Groups:
             start += size
 
     def paired(self, members: list[int], pairs: str) -> Made:
-        """A pair has the kept columns of its chosen row."""
+        """A pair has the prompt and the kept columns of its chosen row."""
         picked, ties = pick_pairs([self._scores[member] for member in members], pairs)
         read = {index: self._spool[members[index]][1] for index in {index for pair in picked for index in pair}}
         rows = []
@@ -87,3 +88,10 @@ class Groups:
             answers = {"chosen": rest.pop("completion"), "rejected": read[worse]["completion"]}
             rows.append({"prompt": rest["prompt"], **answers, **rest})
         return Made(rows, ties, lone=len(members) < 2)
+
+
+def _as_it_looks(prompt: Any) -> Any:
+    """Without the differences that copying a text brings and that nobody sees."""
+    if isinstance(prompt, str):
+        return unicodedata.normalize("NFC", prompt).replace("\N{NO-BREAK SPACE}", " ").strip()
+    return [m | {"content": _as_it_looks(m["content"])} if isinstance(m["content"], str) else m for m in prompt]

@@ -118,7 +118,8 @@ class Converter:
         if columns.prompt_name is not None:
             return self._given_prompt(values, columns), answers
         if not (columns.paired and self._splits_text and all(isinstance(a, str) for a in answers.values())):
-            raise RowError(f"there is no prompt among {show_columns(raw)}. Add one, or {MAP_THEM}.")
+            others = show_columns(name for name in raw if name not in columns.keys.values()) or "its columns"
+            raise RowError(f"there is no prompt among {others}. Add one, or {MAP_THEM}.")
         if unread := unread_prompt_column(raw, str(answers["chosen"])):
             raise RowError(
                 f"there is no prompt column. If {show(unread)} is the prompt, pass it as --prompt_column (columns in "

@@ -1,5 +1,6 @@
 """The records of an Excel workbook."""
 
+import re
 import warnings
 import zipfile
 import zlib
@@ -16,6 +17,8 @@ from trl_fused.data.read.table import HEADER_WITHIN, Header, is_header, names_in
 
 # What openpyxl lets through from a broken archive or broken XML.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, SyntaxError, LookupError, TypeError, ValueError)
+
+_LINE_BREAK = re.compile(r"(_x000D_|\r)\n?")  # openpyxl leaves the escape of a carriage return as it is
 
 _Rows = Iterator[tuple[int, list[Any]]]
 
@@ -85,8 +88,6 @@ def _records(sheet: Any, options: Options) -> Numbered:
 
 
 def _rows(sheet: Any) -> _Rows:
-    from openpyxl.utils.escape import unescape
-
     def value(cell: Any) -> Any:
         """Text, where the sheet shows the value as it is stored. Dates and formatted numbers can't be answers."""
         if cell.value is None:
@@ -94,7 +95,7 @@ def _rows(sheet: Any) -> _Rows:
         if cell.data_type == "e":  # #N/A and its like
             return float("nan")
         if isinstance(cell.value, str):
-            return unescape(cell.value).replace("\r\n", "\n")
+            return _LINE_BREAK.sub("\n", cell.value)
         if cell.data_type != "n":
             return cell.value
         if isinstance(cell.value, int) and cell.number_format in ("General", "@", "0"):
