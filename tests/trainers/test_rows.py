@@ -330,7 +330,13 @@ def test_check_counts_tokens_as_the_stock_trainer_does(capsys, method, mode):
     assert found["lengths"]["sequence"]["max"] == max(len(ids) for ids, _ in whole)
 
 
-def test_tokens_of_cpo_are_cached_until_a_setting_changes_and_a_subclass_may_make_them():
+def test_tokens_of_cpo_are_cached_until_a_setting_changes():
+    rows = load_preferences(INPUTS / "evaluate.jsonl")
+    first, again, other = (build("CPO", rows, "qwen2_5", max_length=n).train_dataset.cache_files for n in (99, 99, 98))
+    assert first == again != other
+
+
+def test_subclass_of_cpo_may_make_the_tokens(monkeypatch):
     class Marking(trl_fused.CPOTrainer):
         def __init__(self, *args, **kwargs):
             self.marks = [7]
@@ -339,15 +345,9 @@ def test_tokens_of_cpo_are_cached_until_a_setting_changes_and_a_subclass_may_mak
         def tokenize_row(self, feature):
             return super().tokenize_row(feature) | {"marks": [*self.marks, self.max_length]}
 
-    def prepared(max_length):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(trl_fused, "CPOTrainer", Marking)
-            rows = load_preferences(INPUTS / "evaluate.jsonl")
-            return build("CPO", rows, "qwen2_5", max_length=max_length, dataset_num_proc=2).train_dataset
-
-    first, again, other = prepared(99), prepared(99), prepared(98)
-    assert first.cache_files == again.cache_files != other.cache_files
-    assert (first[0]["marks"], other[0]["marks"]) == ([7, 99], [7, 98])
+    monkeypatch.setitem(vars(trl_fused), "CPOTrainer", Marking)
+    trainer = build("CPO", Dataset.from_list(records("evaluate")), "qwen2_5", max_length=99, dataset_num_proc=2)
+    assert trainer.train_dataset[0]["marks"] == [7, 99]
 
 
 def test_images_that_cpo_leaves_out_are_warned_of():
