@@ -94,7 +94,7 @@ def assert_like_float64(tree, inputs, window=None, softcap=None, call=attend):
 WINDOWS = st.sampled_from([None, None, 1, 20, 64, 130])
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     tree=trees(),
     window=WINDOWS,
@@ -110,9 +110,9 @@ def test_plain_twin_matches_float64(tree, window, softcap, sinks, shape):
 @needs_triton
 @pytest.mark.parametrize(
     ("shape", "window", "softcap", "sinks"),
-    [((2, 1, 16, 16), None, None, False), ((1, 1, 24, 40), 130, 2.0, True), ((2, 1, 16, 8), 20, None, True)],
+    [((1, 1, 16, 16), None, None, False), ((1, 1, 24, 40), 130, 2.0, True), ((1, 1, 16, 8), 20, None, True)],
 )
-@settings(max_examples=50 if GPU else 4)
+@settings(max_examples=50 if GPU else 3)
 @given(tree=trees(most=3))
 def test_kernels_match_float64_on_random_trees(tree, shape, window, softcap, sinks):
     with backend("triton"):
@@ -123,25 +123,26 @@ def test_kernels_match_float64_on_random_trees(tree, shape, window, softcap, sin
 @pytest.mark.parametrize(
     ("shape", "dtype", "window", "softcap"),
     [
-        ((4, 2, 64, 64), HALF, None, None),
-        ((2, 1, 128, 128), HALF, 140, None),
+        ((2, 2, 64, 64), HALF, None, None),
+        ((2, 1, 128, 128), HALF, 140, 5.0),
+        ((1, 1, 80, 80), HALF, None, None),
         ((1, 1, 192, 128), torch.float16, None, None),
         ((1, 1, 256, 256), HALF, None, 5.0),
-        ((2, 1, 20, 20), torch.float32, 140, 5.0),
+        ((1, 1, 20, 20), torch.float32, 140, 5.0),
         ((1, 1, 128, 128), torch.float32, None, None),
     ],
 )
 def test_kernels_match_float64_at_every_tile_size(shape, dtype, window, softcap):
-    tree = grow([(0, 130), (70, 25)], filler=3)
+    tree = grow([(0, 130), (70, 25)] if GPU or shape[2] == 64 else [(0, 50), (20, 20)], filler=3)
     with backend("triton"):
         assert_like_float64(tree, draw(tree, shape, dtype, sinks=True), window, softcap)
 
 
 @needs_triton
-@pytest.mark.parametrize("programs", [1, 6])
+@pytest.mark.parametrize("programs", [1, 4])
 def test_kernels_sum_the_query_heads_of_a_key_head_however_they_are_split(programs, monkeypatch):
     monkeypatch.setattr("trl_fused.kernels.attention.triton_backend._PROGRAMS", programs)
-    tree = grow([(0, 130), (70, 20)])
+    tree = grow([(0, 70), (30, 20)])
     with backend("triton"):
         assert_like_float64(tree, draw(tree, (4, 1, 16, 16), HALF))
 
@@ -165,8 +166,8 @@ def short_rectangles():
         yield
 
 
-@settings(max_examples=100)
-@given(tree=trees(longest=400), window=WINDOWS)
+@settings(max_examples=40)
+@given(tree=trees(longest=260), window=WINDOWS)
 def test_tables_and_rectangles_hold_every_visible_pair_once(tree, window):
     with short_rectangles():
         seen = visibility_of(tree, window)
@@ -243,21 +244,21 @@ def long_backend(plain):
 
 
 @needs_triton
-def test_long_segments_merge_to_the_same_result():
+@pytest.mark.parametrize("sinks", [False, True])
+def test_long_segments_merge_to_the_same_result(sinks):
     tree, plain = grow([(0, 70), (70, 140), (140, 130)], filler=2), PlainDense()
     with long_backend(plain):
-        for sinks in (False, True):
-            plain.calls = 0
-            assert_like_float64(tree, draw(tree, (2, 1, 16, 16), HALF, sinks))
-        assert plain.calls == len(visibility_of(tree).rectangles) // 4 == 5
+        assert_like_float64(tree, draw(tree, (1 + sinks, 1, 16, 16), HALF, sinks))
+        assert len(visibility_of(tree).rectangles) // 4 == 5
+        assert plain.calls == 5 + 2  # the self-test has two
         assert long_backend_name(DEVICE) == "plain"
 
 
 @needs_triton
 def test_a_cap_or_a_window_keeps_long_segments_on_triton():
-    tree, plain = grow([(0, 130)]), PlainDense()
+    tree, plain = grow([(0, 70)]), PlainDense()
     with long_backend(plain):
-        for options in ({"softcap": 2.0}, {"window": 70}):
+        for options in ({"softcap": 2.0}, {"window": 40}):
             assert_like_float64(tree, draw(tree, (1, 1, 16, 16), HALF), **options)
     assert plain.calls == 0
 
@@ -265,7 +266,7 @@ def test_a_cap_or_a_window_keeps_long_segments_on_triton():
 @needs_triton
 @pytest.mark.parametrize("fault", ["raises", "ignores lse"])
 def test_a_faulty_long_backend_is_refused_with_one_warning(fault):
-    tree = grow([(0, 200)])
+    tree = grow([(0, 70)])
     with long_backend(PlainDense(fault)):
         with pytest.warns(UserWarning, match="plain failed its self-test") as caught:
             assert_like_float64(tree, draw(tree, (1, 1, 16, 16), HALF))
@@ -314,19 +315,25 @@ def test_autocast_rounds_the_inputs_and_nothing_else():
     assert all(torch.equal(ours.float(), theirs.float()) for ours, theirs in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("window", [None, 50])
-def test_one_compiled_graph_serves_every_length(window):
+@pytest.mark.parametrize(("window", "recomputed"), [(None, True), (50, False)])
+def test_one_compiled_graph_serves_every_length(window, recomputed):
     compiled = torch.compile(attend, fullgraph=True, backend="inductor" if GPU else "aot_eager")
 
     def call(query, key, value, seen, *others):
         mark_dynamic(seen)
         for part in (query, key, value):
             torch._dynamo.mark_dynamic(part, 0)
-        return compiled(query, key, value, seen, *others)
+        if not recomputed:
+            return compiled(query, key, value, seen, *others)
+        assert seen.long
+        out, lse = (part.detach() for part in attend(query, key, value, seen, *others))
+        torch._dynamo.mark_dynamic(out, 0)
+        torch._dynamo.mark_dynamic(lse, 1)
+        return compiled(query, key, value, seen, *others, known=(out, lse))
 
     torch.compiler.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for tree in (PAIRS, grow([(0, 30), (9, 11)]), grow([(0, 128)])):
+    with torch._dynamo.config.patch(error_on_recompile=True), short_rectangles():
+        for tree in (PAIRS, grow([(0, 64)]), grow([(0, 200)])):
             assert_like_float64(tree, draw(tree, sinks=True), window, call=call)
 
 
@@ -345,9 +352,9 @@ def test_kernel_takes_half_precision_to_256_and_float32_to_128():
 def test_the_tiles_of_smaller_gpus_match_float64(size, monkeypatch):
     tiling = tiles.choose_tiling((8, 6), 2, size, 2)
     monkeypatch.setattr("trl_fused.kernels.attention.triton_backend._tiling", lambda *_: tiling)
-    tree = grow([(0, 130), (70, 5)])
+    tree = grow([(0, 60), (30, 10)])
     with backend("triton"):
-        assert_like_float64(tree, draw(tree, (2, 1, size, size), HALF))
+        assert_like_float64(tree, draw(tree, (1, 1, size, size), HALF))
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,12 @@ def choose_tiling(capability: tuple[int, int], itemsize: int, head_size: int, gr
         tiles = Tiles(64, 64, warps=4, stages=3)
         return Tiling(tiles, tiles, tiles)
     if capability == (9, 0):
+        narrow = Tiles(64, 32, warps=4, stages=3 if size == 128 else 2)
         if size == 128:
-            return Tiling(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3))
-        return Tiling(Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 8, 3))
-    # These fit the 99 KiB of sm_86, sm_89 and sm_120, the least of any chip since Ampere.
+            paired = Tiles(64, 64, warps=8, stages=3, heads=2)
+            return Tiling(Tiles(64, 64, warps=4, stages=3), narrow if group % 2 else paired, narrow)
+        return Tiling(narrow, narrow, Tiles(32, 32, warps=4, stages=2))
+    # Not timed: these fit the 99 KiB of sm_86, sm_89 and sm_120, the least of any chip since Ampere.
     if size == 128:
         return Tiling(Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2))
     return Tiling(Tiles(64, 32, 8, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 8, 2))

@@ -12,7 +12,7 @@ from trl_fused.kernels.attention.tiles import Tiles, Tiling, choose_tiling, padd
 from trl_fused.kernels.attention.types import BLOCK, Gradients, Problem
 
 _ROWS = 16  # heads that a program of the elementwise kernels takes
-_PROGRAMS = 512  # that `key_grad` needs to keep a GPU busy
+_PROGRAMS = 1024  # that `key_grad` needs to keep a GPU busy
 
 
 def forward(problem: Problem, remainder: bool = False) -> tuple[Tensor, Tensor]:
