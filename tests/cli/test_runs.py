@@ -88,6 +88,13 @@ def test_training_ends_with_metrics_speed_and_a_command_that_runs(method, flags,
     assert result["overall"]["rows"] == 2 and result["reference"] == str(Path("model").resolve())
 
 
+def test_run_that_logged_no_step_shows_its_mean_loss_unless_it_was_resumed(flags, no_plots, capsys):
+    command = ["dpo", *flags, *OUT, "--logging_steps", "10"]
+    assert main(command) == 0
+    assert re.search(rf"After step 2.* loss\W+{logs('out')[-1]['train_loss']:.4g}", said(capsys))
+    assert main([*command, *RESUME]) == 0 and " loss " not in said(capsys)
+
+
 def test_summary_is_of_the_best_model_when_that_is_saved(flags, no_plots, capsys):
     best = "--eval_strategy steps --eval_steps 1 --save_steps 1 --load_best_model_at_end"
     earliest = ["--metric_for_best_model", "num_tokens", "--greater_is_better", "no"]

@@ -43,7 +43,7 @@ _BESIDE_WEIGHTS = (
 _TRAINING_STATE = (*_FSDP_MODEL, *_DEEPSPEED, *_OPTIMIZER, *_RANDOM_STATE, "scheduler.pt", "scaler.pt")
 _LOADED = (PROGRESS, STATE, REFERENCE, *_CONFIGS, *_WEIGHTS, *_TRAINING_STATE, "global_step[0-9]*/*.pt")
 # The last two are drafts, ours and those of safetensors, which a killed process leaves behind.
-_NOT_LOADED = ("README.md", "latest", "zero_to_fp32.py", "trl_fused_*.tmp", ".tmp??????")
+_NOT_LOADED = ("README.md", "latest", "zero_to_fp32.py", "zero_to_torch.py", "trl_fused_*.tmp", ".tmp??????")
 # What Python, torch.save, and Rust's safetensors and tokenizers say when the system refuses a write.
 _FAILED_WRITE = re.compile(r"^\[Errno \d+\]|inline_container|os error \d+")
 

@@ -61,7 +61,7 @@ def _train(job: Job, models: Models, folder: OutputFolder, checkpoint: Path | No
         record.reference, record.reference_revision = reference.lasting_name, reference.revision
     if args.should_save:
         record.save(folder.path)
-        print_summary(job, models, record, trainer.state)
+        print_summary(job, models, record, trainer.state, resumed=checkpoint is not None)
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=job.script.dataset_name)
     return trainer

@@ -39,15 +39,17 @@ def counting_tokens(trainer: Any) -> Iterator[Callable[[], int]]:
         yield lambda: int(trainer.accelerator.reduce(total.to(trainer.args.device), "sum"))
 
 
-def print_summary(job: Job, models: Models, record: Record, state: Any) -> None:
+def print_summary(job: Job, models: Models, record: Record, state: Any, resumed: bool) -> None:
     folder, lines = Path(job.training.output_dir), curves(record)
     step, title = state.global_step, f"After step {state.global_step}"
     if job.training.load_best_model_at_end and state.best_model_checkpoint is not None:
         step, title = state.best_global_step, f"The best model, which was saved: step {state.best_global_step}"
     reached = {name: [value for at, value in points.items() if at <= step] for name, points in lines.items()}
     last = {name: values[-1] for name, values in reached.items() if values}
-    # A run too short to log a step's loss has only the mean of all.
-    print_metrics(last if "loss" in last or "train_loss" not in last else last | {"loss": last["train_loss"]}, title)
+    # A run too short to log a step's loss has only the mean of all, which a resumed one doesn't know.
+    if "train_loss" in last and not resumed:
+        last.setdefault("loss", last["train_loss"])
+    print_metrics(last, title)
     plot({str(folder): lines}, folder / CURVES)
     memory = "" if record.peak_gib is None else f", and {record.peak_gib:.2f} GiB of memory at the peak"
     print(f"{record.tokens_per_second:,.0f} tokens a second, evaluation and saving included{memory}.")
@@ -60,12 +62,13 @@ def print_metrics(logged: Mapping[str, float], title: str) -> None:
         "training": {name: value for name, value in logged.items() if not name.startswith("eval_")},
         "evaluation": {name[5:]: value for name, value in logged.items() if name.startswith("eval_")},
     }
-    columns = {heading: metrics for heading, metrics in columns.items() if any(name in metrics for name in _SHOWN)}
+    columns = {heading: found for heading, found in columns.items() if any(name.startswith(_SHOWN) for name in found)}
     table = Table("metric", *columns, title=title)
     names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
     for name in (name for start in _SHOWN for name in names if name.startswith(start)):
         table.add_row(name, *(f"{metrics[name]:.4g}" if name in metrics else "" for metrics in columns.values()))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    if columns:
+        Console(markup=False, highlight=False, emoji=False).print(table)
 
 
 def _eval_command(job: Job, models: Models, record: Record, folder: Path) -> list[str]:
