@@ -11,12 +11,13 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import tiny
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trl_fused import concatenated_forward
-from trl_fused.plan.planner import Request
+from trl_fused.plan.facts import Request
 from trl_fused.runtime.forward import scorer_for
 
 VOCAB, PROMPT, ANSWER = 160, 22, 26
@@ -223,13 +224,9 @@ def write_table(results):
         f"Written by `python tests/architectures.py`, with transformers {transformers.__version__}, on the CPU in "
         "fp32. [Models](models.md) says how to read it.",
     ]
-    for heading in ("Wrong", "Fused head and packing", "Fused head, padded batch", "Unfused", "Not tested"):
-        groups = {reason: kinds for (title, reason), kinds in results.items() if title == heading}
-        if groups:
-            lines += ["", f"## {heading} ({sum(map(len, groups.values()))})", ""]
-            for reason, kinds in groups.items():
-                names = ", ".join(f"`{kind}`" for kind in kinds)
-                lines.append(f"- {reason[0].upper()}{reason[1:]}: {names}" if reason else names)
+    lines += tiny.listed(
+        results, ("Wrong", "Fused head and packing", "Fused head, padded batch", "Unfused", "Not tested")
+    )
     (Path(__file__).parents[1] / "docs" / "support-table.md").write_text("\n".join(lines) + "\n")
 
 

@@ -1,4 +1,4 @@
-"""CPU stand-ins for flash attention and CUDA graphs, so that the code around them is tested without a GPU."""
+"""A CPU stand-in for CUDA graphs, so that the code around them is tested without a GPU."""
 
 from contextlib import nullcontext
 
@@ -6,44 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trl_fused.plan import planner
-from trl_fused.runtime import attention, compiler, graphs
-
-
-def segments(query, key, query_starts, key_starts, scale, window_size_left):
-    """Each segment's queries, keys and attention probabilities [heads, queries, keys]."""
-    for index in range(len(query_starts) - 1):
-        rows, keys = (slice(*starts[index : index + 2].tolist()) for starts in (query_starts, key_starts))
-        logits = torch.einsum("qhd,khd->hqk", query[rows], key[keys]) * scale
-        distance = torch.arange(-logits.shape[1], 0)[:, None] - torch.arange(-logits.shape[2], 0)
-        visible = (distance >= 0) & (distance <= (len(key) if window_size_left is None else window_size_left))
-        yield rows, keys, logits.masked_fill(~visible, -torch.inf).softmax(-1)
-
-
-def flash_forward(query, key, value, query_starts, key_starts, *_, scale, window_size_left=None, **__):
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    out = torch.full_like(query, torch.nan)
-    for rows, keys, weights in segments(query, key, query_starts, key_starts, scale, window_size_left):
-        out[rows] = torch.einsum("hqk,khd->qhd", weights, value[keys])
-    return out, torch.zeros(query.shape[1], len(query)), *[torch.empty(0)] * 3
-
-
-def flash_backward(grad, query, key, value, out, _, query_starts, key_starts, *__, scale, window_size_left=None, **___):
-    group = query.shape[1] // key.shape[1]
-    key, value = (part.repeat_interleave(group, 1) for part in (key, value))
-    # The kernel leaves keys outside every segment uninitialised.
-    query_grad, key_grad, value_grad = (torch.full_like(part, torch.nan) for part in (query, key, value))
-    for rows, keys, weights in segments(query, key, query_starts, key_starts, scale, window_size_left):
-        centred = torch.einsum("qhd,khd->hqk", grad[rows], value[keys]) - (grad * out)[rows].sum(-1).t()[..., None]
-        query_grad[rows] = torch.einsum("hqk,khd->qhd", weights * centred * scale, key[keys])
-        key_grad[keys] = torch.einsum("hqk,qhd->khd", weights * centred * scale, query[rows])
-        value_grad[keys] = torch.einsum("hqk,qhd->khd", weights, grad[rows])
-    return query_grad, *(part.unflatten(1, (-1, group)).sum(2) for part in (key_grad, value_grad))
-
-
-KERNELS = torch.library.Library("aten", "IMPL")
-KERNELS.impl("_flash_attention_forward", flash_forward, "CPU")
-KERNELS.impl("_flash_attention_backward", flash_backward, "CPU")
+from trl_fused.kernels.attention import function
+from trl_fused.kernels.layer.sink import GradientSink
+from trl_fused.plan import rules
+from trl_fused.runtime import attention, compiler, graphs, scorer
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -60,8 +26,11 @@ class RecordedGraph(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("called a synchronizing operation")
-        result = args[0] if operation._schema.is_mutable else operation(*args, **kwargs or {})
-        if not operation.is_view:
+        if operation._schema.is_mutable:
+            result = (kwargs or {}).get("out", args[0])
+        else:
+            result = operation(*args, **kwargs or {})
+        if not operation.is_view and "empty" not in operation.__name__:
             self.calls.append((operation, args, kwargs or {}, result))
         return result
 
@@ -80,16 +49,15 @@ class RecordedGraph(TorchDispatchMode):
 
 
 def emulate_gpu(monkeypatch):
-    obstacles = planner._obstacles
-
-    def on_gpu(request, run, *others):
-        return obstacles(request, planner.Run(**vars(run) | {"device": torch.device("cuda")}), *others)
-
-    monkeypatch.setattr(planner, "_obstacles", on_gpu)
-    monkeypatch.setattr(attention, "fits_flash", lambda query, value: True)
+    monkeypatch.setattr(rules, "RULES", [rule for rule in rules.RULES if rule.reason != "needs a CUDA device"])
+    monkeypatch.setattr(attention, "has_kernel", lambda query, value: True)
+    # As one operation, whose PyTorch twin can look at its data at each replay.
+    monkeypatch.setattr(function, "through_operators", lambda: True)
     monkeypatch.setattr(compiler, "COMPILE_OPTIONS", {"backend": "aot_eager"})
     monkeypatch.setattr(graphs, "sync_mode", lambda mode: nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(graphs, "_capture_stream", lambda device: None)
+    monkeypatch.setattr(scorer, "stream_for", lambda device, purpose: torch.cpu.Stream())
+    monkeypatch.setattr(torch.cuda, "current_stream", torch.cpu.current_stream)
+    monkeypatch.setattr(graphs, "_side_stream_sink", lambda device: GradientSink())

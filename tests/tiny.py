@@ -7,6 +7,7 @@ from importlib import import_module
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -73,9 +74,18 @@ class Gradients(transformers.TrainerCallback):
         self.steps.append({name: grad.detach().to("cpu", copy=True) for name, grad in whole.items()})
 
 
-def trainer(method, path, folder, policy=None, rows=None, arguments=None, **settings):
-    """`path` is "stock", "unfused", "padded" (the fused head alone) or "fused"."""
-    home = import_module(STOCK_HOMES[method]) if path == "stock" else trl_fused
+def home(method, path):
+    return import_module(STOCK_HOMES[method]) if path == "stock" else trl_fused
+
+
+def reset_accelerate():
+    """It keeps the first trainer's device and precision for the whole process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trainer(method, path, folder, policy=None, rows=None, arguments=None, kind=None, **settings):
+    """`path` is "stock", "unfused", "padded" (the fused head alone) or "fused". `kind` is a subclass to use."""
+    package = home(method, path)
     defaults = dict(output_dir=str(folder / path), use_cpu=True, bf16=False, report_to=[], save_strategy="no")
     defaults |= dict(per_device_train_batch_size=4, max_steps=3, logging_steps=1, disable_tqdm=True)
     # Adam would blow rounding in gradients that are zero up to whole steps.
@@ -86,9 +96,9 @@ def trainer(method, path, folder, policy=None, rows=None, arguments=None, **sett
     arguments = dict(processing_class=tokenizer(), callbacks=[Gradients()]) | (arguments or {})
     if method in ("DPO", "KTO") and "peft_config" not in arguments and "ref_model" not in arguments:
         arguments["ref_model"] = nudged(policy).eval()
-    built = getattr(home, f"{method}Trainer")(
+    built = (kind or getattr(package, f"{method}Trainer"))(
         policy,
-        args=getattr(home, f"{method}Config")(**defaults | settings),
+        args=getattr(package, f"{method}Config")(**defaults | settings),
         train_dataset=rows_for(method) if rows is None else rows,
         **arguments,
     )
@@ -124,3 +134,27 @@ def assert_same_run(actual, expected, skip=()):
         largest = max(grad.abs().max().item() for grad in expected_step.values())
         assert largest > 0
         torch.testing.assert_close(step, expected_step, rtol=0, atol=1e-4 * min(1, largest))
+
+
+def assert_close_in_bf16(actual, expected):
+    # bf16 noise is a few percent of a gradient. A stale or doubled one is off by its whole size.
+    for entry, expected_entry in zip(actual[0], expected[0], strict=True):
+        for key in expected_entry.keys() & {"loss", "eval_loss", "logps/chosen", "grad_norm"}:
+            assert entry[key] == pytest.approx(expected_entry[key], rel=0.05), key
+    for step, expected_step in zip(actual[1], expected[1], strict=True):
+        assert step.keys() == expected_step.keys()
+        ours, theirs = (torch.cat([grad.flatten() for grad in each.values()]) for each in (step, expected_step))
+        assert (ours - theirs).norm() < 0.08 * theirs.norm()
+
+
+def listed(results, headings):
+    """The lines of a sweep's table, from {(heading, reason): names}."""
+    lines = []
+    for heading in headings:
+        groups = {reason: names for (title, reason), names in results.items() if title == heading}
+        if groups:
+            lines += ["", f"## {heading} ({sum(map(len, groups.values()))})", ""]
+            for reason, names in groups.items():
+                quoted = ", ".join(f"`{name}`" for name in names)
+                lines.append(f"- {reason[0].upper()}{reason[1:]}: {quoted}" if reason else quoted)
+    return lines

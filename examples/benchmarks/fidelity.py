@@ -1,6 +1,6 @@
-"""How far bf16 takes a DPO run from the fp32 run, unfused and fused, compiled or not. Needs a GPU.
+"""How far bf16 takes a DPO run from the fp32 run, unfused and fused. Needs a GPU.
 
-python examples/benchmarks/fidelity.py lengths.csv
+python examples/benchmarks/fidelity.py
 
 All runs keep fp32 weights, as TRL does by default. The distance is the root mean square over the steps.
 The exit status is 1 if a fused run is more than twice as far as the unfused one.
@@ -15,8 +15,7 @@ import workloads
 
 METRICS = ("loss", "logps/chosen", "logps/rejected", "grad_norm")
 RUNS: dict[str, dict[str, Any]] = {
-    "fused": {"bf16": True, "use_fused_loss": True, "fused_cuda_graphs": True, "fused_compile": True},
-    "fused-uncompiled": {"bf16": True, "use_fused_loss": True, "fused_cuda_graphs": True, "fused_compile": False},
+    "fused": {"bf16": True, "use_fused_loss": True},
     "unfused": {"bf16": True},
     "fp32": {"bf16": False},
 }
@@ -26,9 +25,8 @@ def train(options: argparse.Namespace, settings: dict[str, Any]) -> torch.Tensor
     """[steps, metrics]."""
     workloads.release_memory()
     # Half as many batches as steps: the model can learn rows that it sees again, so the loss moves.
-    rows = workloads.rows_of_lengths(options.lengths, options.steps // 2 * workloads.BATCH, 1024)
-    arguments = workloads.build_models("dpo", options.model, torch.float32)
-    arguments |= {"train_dataset": rows, "processing_class": workloads.word_tokenizer()}
+    rows = workloads.random_rows(options.steps // 2 * workloads.BATCH)
+    arguments = workloads.build_models("dpo", options.model, torch.float32) | rows
     trainer = workloads.build_trainer("dpo", False, arguments, max_steps=options.steps, logging_steps=1, **settings)
     trainer.train()
     print(trainer.plan)
@@ -37,7 +35,6 @@ def train(options: argparse.Namespace, settings: dict[str, Any]) -> torch.Tensor
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lengths")
     parser.add_argument("--model", choices=workloads.MODELS, default="qwen2-0.5b")
     parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()

@@ -1,134 +1,200 @@
-"""Whole optimizer steps through `trainer.train()`: batch 8, TRL's defaults, the same settings for every contestant.
+"""Whole optimizer steps through `trainer.train()`, with TRL's defaults, on rows that the contestant hasn't seen.
 
-python examples/benchmarks/step.py dpo:qwen2-0.5b:lengths.csv kto:qwen2-0.5b:rows.jsonl --tokenizer NAME
+python examples/benchmarks/step.py                      # every workload but the long ones, stock against fused
+python examples/benchmarks/step.py dpo kto:fused --data rows.jsonl --tokenizer NAME
 
-A workload is METHOD:MODEL:FILE, with a data file or a CSV file of lengths. Each contestant starts a run of --max_steps
-and goes over the same batches several times; the last pass is timed, and then the run is stopped. Start-up is all the
-time before that pass, from the trainer's constructor on, less what those steps take at the steady rate.
+Name a WORKLOAD, or WORKLOAD:CONTESTANT,CONTESTANT. Each contestant has a process of its own and the device to itself.
+It begins a run that is planned for 7,767 steps. The steps after the tenth are timed, with any stall among them.
 """
 
 import argparse
+import multiprocessing
+import os
+import resource
+import socket
 import time
+import warnings
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
 import workloads
+from accelerate import PartialState
 
-import trl_fused
-
-# The settings, and the passes needed to reach a steady state: CUDA graphs are captured at a bucket's second use.
-CONTESTANTS: dict[str, tuple[dict[str, Any], int]] = {
-    "stock": ({}, 2),
-    "stock-liger": ({"use_liger_kernel": True}, 2),
-    "stock-compiled": ({}, 2),
-    "unfused": ({}, 2),
-    "fused-uncompiled": ({"use_fused_loss": True, "fused_compile": False}, 4),
-    "fused": ({"use_fused_loss": True}, 4),
-}
 GIB = 2**30
+CONTESTANTS: dict[str, dict[str, Any]] = {
+    "stock": {},
+    "stock-liger": {"use_liger_kernel": True},
+    "unfused": {},
+    "fused": {"use_fused_loss": True},
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str = "dpo"
+    model: str = "qwen2-0.5b"
+    batch: int = 8
+    accumulation: int = 1
+    system: int = 0  # tokens of a system prompt that all rows share
+    length: int | None = None  # of every sequence, in random words
+    prompt_share: float = 0.25  # of that length
+    ddp: bool = False
+    memory_gib: float | None = None  # that the process is held to
+    untimed: int = 10
+    timed: int = 14
+    epochs: int = 1  # the same steps of each are timed
+    planned: int = 7767
+
+
+def _long(length: int, model: str = "llama3-8b-lora", **settings: Any) -> Workload:
+    return Workload(model=model, batch=1, length=length, **{"untimed": 1, "timed": 2} | settings)
+
+
+WORKLOADS = {
+    "dpo": Workload(),
+    "dpo-1x8": Workload(batch=1, accumulation=8),
+    "dpo-ddp": Workload(ddp=True),
+    "dpo-128x1": Workload(batch=128, timed=12),
+    "dpo-system": Workload(system=2048),
+    "dpo-equal": Workload(length=1024, prompt_share=0.02),
+    "dpo-ten-steps": Workload(untimed=0, timed=10, planned=10),
+    "dpo-equal-ten-steps": Workload(length=1024, prompt_share=0.02, untimed=0, timed=10, planned=10),
+    "kto": Workload("kto"),
+    "cpo": Workload("cpo"),
+    "orpo": Workload("orpo"),
+    "lora": Workload(model="llama3-8b-lora", timed=12),
+    "lora-2x4": Workload(model="llama3-8b-lora", batch=2, accumulation=4, timed=12),
+    "lora-two-epochs": Workload(model="llama3-8b-lora", timed=12, epochs=2),
+    "qlora": Workload(model="llama3-8b-qlora", timed=12),
+}
+ON_REQUEST = {
+    "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),
+    "lora-32x1-20gib": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1, memory_gib=20),
+    "16k": _long(16_384),
+    "16k-22gib": _long(16_384, memory_gib=22),
+    "32k-qlora-22gib": _long(32_768, "llama3-8b-qlora", memory_gib=22, untimed=0, timed=1),
+    "32k-46gib": _long(32_768, memory_gib=46, untimed=0, timed=1),
+    "64k-46gib": _long(65_536, memory_gib=46, untimed=0, timed=1),
+    "128k-76gib": _long(131_072, memory_gib=76, untimed=0, timed=1),
+    "cpu": Workload(model="llama-8m", untimed=1, timed=3),
+}
 
 
 @dataclass(eq=False)
 class Clock(transformers.TrainerCallback):
-    batches: int
-    passes: int
-    marks: list[float] = field(default_factory=lambda: [time.perf_counter()])
-    reserved: list[float] = field(default_factory=list)
-    tokens: int = 0
+    workload: Workload
+    marks: dict[int, float] = field(default_factory=lambda: {0: time.perf_counter()})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_available() and state.global_step % 50 == 0:
-            self.reserved.append(round(torch.cuda.memory_reserved() / GIB, 2))
-        if state.global_step % self.batches == 0:
+        steps = self.workload.untimed + self.workload.timed
+        if state.global_step % steps in (0, self.workload.untimed):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            self.marks.append(time.perf_counter())
-            control.should_training_stop = len(self.marks) > self.passes
+            self.marks[state.global_step] = time.perf_counter()
+        control.should_training_stop = state.global_step == steps * self.workload.epochs
 
-    def count(self, module: torch.nn.Module, inputs: Any) -> None:
-        self.tokens += inputs[0].numel() * torch.is_grad_enabled()
-
-
-def load_rows(method: str, path: str, options: argparse.Namespace) -> dict[str, Any]:
-    # KTO makes two rows of a pair.
-    count = options.batches * workloads.BATCH // (2 if method == "kto" else 1)
-    if options.tokenizer is None:
-        rows = workloads.rows_of_lengths(path, count, options.max_length, options.scale)
-        return {"train_dataset": rows, "processing_class": workloads.word_tokenizer()}
-    rows = trl_fused.load_preferences(path)
-    rows = rows.select(range(count if "chosen" in rows.column_names else options.batches * workloads.BATCH))
-    return {"train_dataset": rows, "processing_class": transformers.AutoTokenizer.from_pretrained(options.tokenizer)}
+    def milliseconds(self) -> list[float]:
+        """A step's mean, in each epoch. If no step is untimed, it includes the start-up."""
+        steps, timed = self.workload.untimed + self.workload.timed, self.workload.timed
+        ends = range(steps, steps * self.workload.epochs + 1, steps)
+        return [1e3 * (self.marks[end] - self.marks[end - timed]) / timed for end in ends]
 
 
-def race(name: str, method: str, model: str, data: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
+def load_rows(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
+    # KTO makes two rows of a pair. Trainers drop a few rows, and only a second epoch must come at an exact step.
+    count = (workload.untimed + workload.timed) * workload.batch * workload.accumulation
+    count = count // (2 if workload.method == "kto" else 1) + (0 if workload.length else count // 20 + 8)
+    if options.data is None or workload.length:
+        return workloads.random_rows(count, workload.length, workload.prompt_share, workload.system)
+    return workloads.rows_of_file(options.data, options.tokenizer, count, workload.system)
+
+
+def join_process_group() -> None:
+    """One process, which accelerate takes for several."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    PartialState.use_distributed = True
+
+
+def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: Any) -> dict[str, Any]:
     gpu = torch.cuda.is_available()
-    settings, passes = CONTESTANTS[name]
-    models = workloads.build_models(method, model, torch.bfloat16 if gpu else torch.float32)
-    if name == "stock-compiled":
-        torch._dynamo.config.recompile_limit = 128
-        for layer in (layer for key in {"model", "ref_model"} & set(models) for layer in models[key].model.layers):
-            layer.forward = torch.compile(layer.forward, dynamic=True)
-    if gpu:
-        torch.cuda.synchronize()
-    clock = Clock(options.batches, options.passes or passes)
-    settings = {"max_steps": options.max_steps, "max_length": options.max_length, "bf16": gpu, **settings}
+    if workload.ddp:
+        join_process_group()
+    models = workloads.build_models(workload.method, workload.model, torch.bfloat16 if gpu else torch.float32)
+    workloads.release_memory()
+    if workload.memory_gib:
+        torch.cuda.set_per_process_memory_fraction(workload.memory_gib * GIB / torch.cuda.mem_get_info()[1])
+    settings |= {"per_device_train_batch_size": workload.batch, "gradient_accumulation_steps": workload.accumulation}
+    settings |= {"max_steps": workload.planned, "max_length": workload.system + (workload.length or 1024), "bf16": gpu}
+    clock = Clock(workload)
+    arguments = {**models, **rows, "callbacks": [clock]}
     trainer = workloads.build_trainer(
-        method, name.startswith("stock"), {**models, **data, "callbacks": [clock]}, **settings
+        workload.method, "stock" in contestant, arguments, **CONTESTANTS[contestant] | settings
     )
-    if not gpu:
-        trainer.model.get_input_embeddings().register_forward_pre_hook(clock.count)
+    built = time.perf_counter() - clock.marks[0]
+    rows_in_epoch = (workload.untimed + workload.timed) * workload.batch * workload.accumulation
+    trainer.train_dataset = trainer.train_dataset.select(range(rows_in_epoch))
     trainer.train()
-    steps, last_pass = trainer.state.global_step, clock.marks[-1] - clock.marks[-2]
     return {
-        "ms": 1e3 * last_pass / options.batches,
-        "start-up": clock.marks[-1] - clock.marks[0] - last_pass * (len(clock.marks) - 1),
+        "ms": clock.milliseconds(),
+        "built": built,
+        "untimed": clock.marks[workload.untimed] - clock.marks[0],
         "allocated": torch.cuda.max_memory_allocated() / GIB if gpu else float("nan"),
         "reserved": torch.cuda.max_memory_reserved() / GIB if gpu else float("nan"),
-        "notes": [
-            f"{clock.marks[-1] - clock.marks[0]:.1f} s for {steps} steps",
-            *([f"{clock.tokens / steps:,.0f} tokens a step"] if clock.tokens else []),
-            *([f"GiB reserved every 50 steps: {clock.reserved}"] if len(clock.reserved) > 1 else []),
-        ],
+        "host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB,
+        "log": {key: trainer.state.log_history[-1].get(key) for key in ("train_loss", "logps/chosen")},
+        "wrapper": type(trainer.model_wrapped).__name__,
     }
 
 
-def benchmark(workload: str, options: argparse.Namespace) -> None:
-    method, model, path = workload.split(":", 2)
-    data, first = load_rows(method, path, options), None
-    print(f"\n| {workload} | ms a step | speed | start-up, s | peak GiB allocated | ratio | reserved | |")
-    print("| --- |" + " ---: |" * 6 + " --- |")
-    # Liger replaces functions in the model's module for good.
-    modeling = import_module("transformers.models.{0}.modeling_{0}".format(workloads.MODELS[model][0]))
-    originals = dict(vars(modeling))
-    for name in options.contestants:
-        workloads.release_memory()
-        result = race(name, method, model, data, options)
-        vars(modeling).update(originals)
-        first = first or result
-        print(
-            f"| {name} | {result['ms']:,.0f} | {first['ms'] / result['ms']:.2f}x | {result['start-up']:.1f} "
-            f"| {result['allocated']:.2f} | {result['allocated'] / first['allocated']:.2f}x | {result['reserved']:.2f} "
-            f"| {'; '.join(result['notes'])} |",
-            flush=True,
-        )
+def contest(workload: Workload, contestant: str, options: argparse.Namespace, pipe: Any) -> None:
+    """Gets ready beside the others, and then waits for its turn."""
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    transformers.logging.set_verbosity_error()
+    rows = load_rows(workload, options)
+    workloads.import_trainers()
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(race(workload, contestant, rows))
+
+
+def report(name: str, contestant: str, result: dict[str, Any], first: dict[str, Any]) -> None:
+    times = ", then ".join(f"{each:,.0f}" for each in result["ms"])
+    cells = [name, contestant, times, f"{first['ms'][0] / result['ms'][0]:.2f}x", f"{result['built']:.1f}"]
+    cells += [f"{result['untimed']:.1f}", *(f"{result[key]:.2f}" for key in ("allocated", "reserved", "host"))]
+    print(f"| {' | '.join(cells)} | {result['wrapper']}, {result['log']} |", flush=True)
+
+
+def main(entry: Any = contest) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS | ON_REQUEST))
+    parser.add_argument("--data", help="pairs of conversations; without it, random words")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for --data")
+    options, context, races = parser.parse_args(), multiprocessing.get_context("spawn"), []
+    for name, _, contestants in (each.partition(":") for each in options.workloads):
+        for contestant in (contestants or "stock,fused").split(","):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=entry, args=((WORKLOADS | ON_REQUEST)[name], contestant, options, theirs))
+            process.start()
+            theirs.close()
+            races.append((name, contestant, process, ours))
+    for *_, pipe in races:
+        pipe.recv()
+    print("| workload | contestant | ms a step | speed | s to build | s untimed | GiB allocated | reserved | host | |")
+    firsts: dict[str, dict[str, Any]] = {}
+    for name, contestant, process, pipe in races:
+        pipe.send("go")
+        try:
+            result = pipe.recv()
+            report(name, contestant, result, firsts.setdefault(name, result))
+        except EOFError:
+            print(f"| {name} | {contestant} | failed |", flush=True)
+        process.kill()  # Tearing a process down takes seconds.
+        process.join()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="+", help=f"METHOD:MODEL:FILE; the models are {', '.join(workloads.MODELS)}")
-    parser.add_argument(
-        "--contestants", nargs="+", choices=CONTESTANTS, default=["stock", "stock-liger", "unfused", "fused"]
-    )
-    parser.add_argument("--tokenizer", help="for a data file; without it, the files hold lengths")
-    parser.add_argument("--batches", type=int, default=14)
-    parser.add_argument("--passes", type=int, help="by default, what each contestant needs to reach a steady state")
-    parser.add_argument("--max_steps", type=int, default=10_000, help="the planned length of the run")
-    parser.add_argument("--max_length", type=int, default=1024)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the lengths")
-    options = parser.parse_args()
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "torch", torch.__version__)
-    for workload in options.workloads:
-        benchmark(workload, options)
+    main()

@@ -1,6 +1,5 @@
-"""Real architectures with random weights, and rows of real lengths, for the benchmarks of whole steps."""
+"""Real architectures with random weights, and rows for them, for the benchmarks of whole steps."""
 
-import csv
 import gc
 import random
 import tempfile
@@ -18,18 +17,14 @@ import trl_fused
 BATCH = 8
 _STOCK = {"dpo": "trl", "kto": "trl", "cpo": "trl.experimental.cpo", "orpo": "trl.experimental.orpo"}
 _WORDS = [f"w{index}" for index in range(20_000)]
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-MODELS = {
-    "qwen2-0.5b": ("qwen2", (151_936, 896, 4864, 24, 14, 2), True),
-    "llama3-8b-lora": ("llama", (128_256, 4096, 14_336, 32, 32, 8), False),
-    "llama-8m": ("llama", (20_480, 256, 704, 4, 4, 2), True),  # small enough for a CPU
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads".split()
+_LLAMA3_8B = ("llama", (128_256, 4096, 14_336, 32, 32, 8), {})
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "qwen2-0.5b": ("qwen2", (151_936, 896, 4864, 24, 14, 2), {"tie_word_embeddings": True}),
+    "llama3-8b-lora": _LLAMA3_8B,
+    "llama3-8b-qlora": _LLAMA3_8B,
+    "llama-130m": ("llama", (20_480, 1024, 2816, 8, 8, 2), {}),
+    "llama-8m": ("llama", (20_480, 256, 704, 4, 4, 2), {"tie_word_embeddings": True}),  # small enough for a CPU
 }
 
 datasets.disable_progress_bars()
@@ -42,27 +37,45 @@ def word_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>")
 
 
-def rows_of_lengths(path: str, count: int, max_length: int, scale: int = 1) -> datasets.Dataset:
-    """Random words at the lengths in a CSV file with the columns prompt, chosen and rejected, times `scale`."""
-    with open(path) as file:
-        lengths = [{side: int(length) * scale for side, length in row.items()} for row in csv.DictReader(file)]
-    lengths, rng = [row for row in lengths if row["prompt"] < max_length], random.Random(0)
-    lengths += rng.choices(lengths, k=max(0, count - len(lengths)))
-    # TRL ends each answer with one more token.
-    rows = [
-        {
-            side: " " + " ".join(rng.choices(_WORDS, k=max(1, length - (side != "prompt"))))
-            for side, length in row.items()
-        }
-        for row in lengths[:count]
-    ]
-    return datasets.Dataset.from_list(rows)
+def random_rows(count: int, length: int | None = None, prompt_share: float = 0.25, system: int = 0) -> dict[str, Any]:
+    """The trainer's arguments for pairs of random words, behind `system` words that all share.
+
+    Each sequence has `length` tokens, or about as many as UltraFeedback's have.
+    """
+    rng = random.Random(0)
+
+    def words(number: float) -> str:
+        return " " + " ".join(rng.choices(_WORDS, k=max(1, int(number))))
+
+    shared, rows = words(system) if system else "", []
+    for _ in range(count):
+        if length is None:
+            prompt, answers = min(900, 30 + rng.lognormvariate(4.5, 1.0)), [rng.gammavariate(1.4, 215) for _ in "cr"]
+        else:
+            # TRL ends each answer with one more token.
+            prompt, answers = int(prompt_share * length), [length - int(prompt_share * length) - 1] * 2
+        rows.append({"prompt": shared + words(prompt), "chosen": words(answers[0]), "rejected": words(answers[1])})
+    return {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": word_tokenizer()}
+
+
+def rows_of_file(path: str, tokenizer_name: str, count: int, system: int = 0) -> dict[str, Any]:
+    """The same from a file of conversations. Where it is too short, its rows come again under a numbered prompt."""
+    tokenizer, source = transformers.AutoTokenizer.from_pretrained(tokenizer_name), trl_fused.load_preferences(path)
+    text = " ".join(message["content"] for row in source.select(range(50)) for message in row["chosen"])
+    opening = [{"role": "system", "content": tokenizer.decode(tokenizer.encode(text)[:system])}] if system else []
+    rows = []
+    for index in range(count):
+        (again, place), row = divmod(index, len(source)), source[index % len(source)]
+        first, *rest = row["prompt"]
+        first = first | {"content": f"{again}.{place} {first['content']}"} if again else first
+        rows.append(row | {"prompt": [*opening, first, *rest]})
+    return {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
 
 
 def build_models(method: str, name: str, dtype: torch.dtype) -> dict[str, Any]:
     """The trainer's arguments that concern models."""
-    kind, sizes, tied = MODELS[name]
-    config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=tied, **dict(zip(_SIZES, sizes, strict=True)))
+    kind, sizes, settings = MODELS[name]
+    config = transformers.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=True)), **settings)
 
     def build() -> Any:
         torch.manual_seed(0)
@@ -70,15 +83,35 @@ def build_models(method: str, name: str, dtype: torch.dtype) -> dict[str, Any]:
             return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
     if name.endswith("lora"):
-        return {"model": build(), "peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")}
+        model = _quantized(build()) if name.endswith("qlora") else build()
+        return {"model": model, "peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")}
     return {"model": build(), "ref_model": build().eval()} if method in ("dpo", "kto") else {"model": build()}
+
+
+def _quantized(model: Any) -> Any:
+    """As `from_pretrained` leaves it with NF4, double quantization and a bf16 compute dtype."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, linear in [each for each in model.model.named_modules() if isinstance(each[1], torch.nn.Linear)]:
+        small = Linear4bit(*linear.weight.shape[::-1], False, torch.bfloat16, quant_type="nf4", device="meta")
+        small.weight = Params4bit(linear.weight.data, False, quant_type="nf4", module=small).to(linear.weight.device)
+        model.model.set_submodule(name, small)
+    model.is_loaded_in_4bit = True
+    return model
+
+
+def import_trainers() -> None:
+    """So that no contestant's time includes it."""
+    for method, home in _STOCK.items():
+        for package in (import_module(home), trl_fused):
+            getattr(package, f"{method.upper()}Trainer")
 
 
 def build_trainer(method: str, stock: bool, arguments: dict[str, Any], **settings: Any) -> Any:
     home = import_module(_STOCK[method]) if stock else trl_fused
     quiet = {"output_dir": tempfile.mkdtemp(), "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     order = {"per_device_train_batch_size": BATCH, "train_sampling_strategy": "sequential"}
-    args = getattr(home, f"{method.upper()}Config")(use_cpu=not torch.cuda.is_available(), **quiet, **order, **settings)
+    args = getattr(home, f"{method.upper()}Config")(use_cpu=not torch.cuda.is_available(), **quiet | order | settings)
     trainer = getattr(home, f"{method.upper()}Trainer")(args=args, **arguments)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

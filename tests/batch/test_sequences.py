@@ -3,14 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trl_fused.batch import build_sequences, join_prompts, pack
-from trl_fused.batch.packing import bucket_size
+from trl_fused.batch import build_sequences, join_prompts
 
 # Few distinct ids, so that answers often begin alike, or one is the other's prefix.
 TOKENS = st.lists(st.integers(1, 3), max_size=6)
 PAIRS = st.lists(st.tuples(TOKENS, TOKENS, TOKENS), min_size=1, max_size=4)
+pytestmark = pytest.mark.filterwarnings("ignore:.*no completion token left")
 LIMITS = st.none() | st.integers(1, 10)
-MIN_BUCKETS = st.none() | st.integers(0, 5000)
 MODES = st.sampled_from(["keep_start", "keep_end"])
 
 
@@ -47,40 +46,6 @@ def test_each_row_is_its_own_tokens_cut_to_length(pairs, max_length, mode, promp
     assert built.input_ids.shape[1] == max(1, *built.lengths)
 
 
-@given(PAIRS, LIMITS, MODES, st.booleans(), MIN_BUCKETS)
-def test_every_scored_token_is_predicted_from_exactly_its_own_prefix(pairs, max_length, mode, coupled, min_bucket):
-    built = join_prompts(batch_of(pairs), max_length, mode)
-    layout = pack([built], coupled=coupled, min_bucket=min_bucket)
-    row = layout.row
-    for place, source in zip(built.scored.tolist(), layout.sources[0].tolist(), strict=True):
-        index, position = divmod(place, built.input_ids.shape[1])
-        segment = int((row.query_starts[1:] <= source).sum())
-        seen = row.key_tokens[
-            row.key_starts[segment] : row.key_starts[segment + 1] - row.query_starts[segment + 1] + source + 1
-        ]
-        assert row.input_ids[0, seen].tolist() == built.input_ids[index, :position].tolist()
-        assert row.position_ids[0, seen].tolist() == list(range(position))
-    tokens, shared = torch.arange(row.input_ids.shape[1]), row.shared_keys >= 0
-    assert torch.equal(row.key_tokens[row.own_keys], tokens) and torch.equal(
-        row.key_tokens[row.shared_keys[shared]], tokens[shared]
-    )
-    assert len(tokens) + shared.sum() == row.key_starts[-1] and row.counts.sum() == sum(built.lengths)
-
-
-@given(st.integers(0, 40_000))
-def test_filler_changes_no_shape_within_a_bucket(min_bucket):
-    batches = (batch_of([([1], [2], [3])]), batch_of([([1, 2, 3], [4, 5, 6, 7], [8, 9])]))
-    rows = [pack([join_prompts(batch, None, "keep_start")], min_bucket=min_bucket).row for batch in batches]
-    first, second = ([item.shape for item in vars(row).values() if torch.is_tensor(item)] for row in rows)
-    assert first == second and rows[0].input_ids.shape[1] == bucket_size(max(1, min_bucket))
-    assert max(rows[0].key_lengths) <= rows[0].longest == 1024
-
-
-def test_a_pair_shares_its_prompt():
-    row = pack([join_prompts(batch_of([([1, 2, 3], [4, 5], [6])]), None, "keep_start")]).row
-    assert row.input_ids.tolist() == [[1, 2, 3, 4, 5, 6]] and row.position_ids.tolist() == [[0, 1, 2, 3, 4, 3]]
-
-
 def test_ignore_index_is_padding_and_token_types_move_with_their_tokens():
     ids, ones = torch.tensor([[-100, 5, 6, -100, 7]]), torch.ones(1, 5)
     built = build_sequences(ids, ones, ones, extras={"token_type_ids": torch.tensor([[9, 1, 2, 9, 3]])})
@@ -88,9 +53,10 @@ def test_ignore_index_is_padding_and_token_types_move_with_their_tokens():
     assert built.extras["token_type_ids"].tolist() == [[1, 2, 3]]
 
 
-@given(st.integers(1, 10**6))
-def test_a_bucket_wastes_at_most_an_eighth(tokens):
-    assert tokens <= bucket_size(tokens) <= max(tokens + 127, tokens * 9 / 8)
+def test_completions_that_truncation_leaves_unscored_are_counted_in_a_warning():
+    batch = batch_of([([1] * 6, [2], [3]), ([1], [2], [3])])
+    with pytest.warns(UserWarning, match="2 of 4 sequences have no completion token left at max_length=5"):
+        join_prompts(batch, 5, "keep_start")
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from architectures import compare, make_batch
 from trl_fused import concatenated_forward
 
 PACKED = """llama qwen2 qwen3 mistral gemma2 gemma3_text phi phi3 granite cohere olmo2 smollm3
-mixtral qwen2_moe qwen3_moe gpt2"""
-PADDED = "bloom mamba qwen3_next llama4_text roberta doge gpt_oss"
+mixtral qwen2_moe qwen3_moe gpt2 gpt_oss"""
+PADDED = "bloom mamba qwen3_next llama4_text roberta doge"
 
 
 @pytest.mark.parametrize("kind", PACKED.split() + PADDED.split())

@@ -4,14 +4,19 @@ import os
 import sys
 from pathlib import Path
 
+import emulation
+import pytest
 import tiny
 import torch
 from accelerate.state import AcceleratorState, DistributedType, PartialState
+from accelerate.utils import gather_object
 from peft import LoraConfig
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from trl_fused.model.weights import read_weights
+from trl_fused.plan import sizing
+from trl_fused.runtime import graphs
 
 # 13 rows leave the second process without a real row in the last batch. In batches of two, a KTO process often has one
 # label only.
@@ -28,13 +33,29 @@ SCENARIOS = {
     "kto": ("KTO", {}, {}),
     "kto, precomputed": ("KTO", {}, dict(precompute_ref_log_probs=True)),
     "orpo": ("ORPO", {}, {}),
+    "dpo, uneven passes": ("DPO", {}, dict(fused_activation_mib=0.25, max_steps=6)),
+    "kto, uneven passes": ("KTO", {}, dict(fused_activation_mib=0.15)),
 }
+# Each ZeRO run takes several seconds to start.
+USUAL_WITH_ZERO = ("dpo, tied head", "dpo, lora", "kto, uneven passes")
+
+
+def scenarios_of(engine):
+    return USUAL_WITH_ZERO if engine.startswith("zero") and not os.environ.get("TRL_FUSED_ALL_ZERO") else SCENARIOS
+
+
+def lengthen_the_first_processes_rows(rows):
+    return rows.map(
+        lambda row, index: {"prompt": f" w{index}" * 25 * (index % 4 < 2) + row["prompt"]}, with_indices=True
+    )
 
 
 def build(name, folder, processes, **engine):
     method, model, settings = SCENARIOS[name]
     settings = dict(max_steps=4, train_sampling_strategy="sequential", eval_strategy="steps", eval_steps=2) | settings
     rows, arguments = tiny.rows_for(method, 13), dict(eval_dataset=tiny.rows_for(method, 5, seed=3))
+    if "uneven" in name:
+        rows = lengthen_the_first_processes_rows(rows)
     if settings.pop("own_reference", False):
         arguments["ref_model"] = None
     if settings.pop("lora", False):
@@ -92,13 +113,52 @@ def engine_settings(engine, name=""):
 def train(name, folder, engine):
     processes = int(os.environ.get("WORLD_SIZE", 1))
     trainer = build(name, folder, processes, **engine_settings(engine, name))
+    passes, backward = [], trainer.accelerator.backward
+    trainer.accelerator.backward = lambda *args, **kwargs: passes.append(1) or backward(*args, **kwargs)
     logs, _ = tiny.outcome(trainer)
     if "resumed" in name:
         trainer = build(name, folder, processes, **engine_settings(engine, name))
         logs, _ = tiny.outcome(trainer, resume_from_checkpoint=str(folder / name / "fused" / "checkpoint-2"))
     kinds = {type(trainer.model_wrapped).__name__, type(trainer.model.lm_head).__name__}
     kinds |= {"partitioned" if hasattr(each, "ds_id") else type(each).__name__ for each in trainer.model.parameters()}
-    return dict(logs=logs, weights=dict(read_weights(trainer.model)), packing=trainer.plan.packing, kinds=kinds)
+    weights = dict(read_weights(trainer.model))
+    return dict(
+        logs=logs, weights=weights, packing=trainer.plan.packing, kinds=kinds, passes=gather_object([len(passes)])
+    )
+
+
+def reference_calls_in_shuffled_epochs(folder):
+    trainer, calls = tiny.trainer("DPO", "fused", folder, rows=tiny.pairs(16), max_steps=6), []
+    trainer.ref_model.model.register_forward_hook(lambda *_: calls.append(trainer._step and trainer.state.global_step))
+    trainer.train()
+    return gather_object([step for step in calls if step is not None])
+
+
+def runs_with_graphs(folder, gpu):
+    """On the GPU in bf16, or emulated. The first process has more passes than the second."""
+    runs, replays = {}, []
+    with pytest.MonkeyPatch.context() as patch:
+        if not gpu:
+            emulation.emulate_gpu(patch)
+        patch.setattr(sizing, "_FILLS_THE_GPU", 64)
+        replay = graphs.DecoderGraphs.run
+        patch.setattr(graphs.DecoderGraphs, "run", lambda *args: replays.append(1) or replay(*args))
+        settings = dict(
+            use_cpu=not gpu, bf16=gpu, ddp_backend="gloo", train_sampling_strategy="sequential", max_steps=5
+        )
+        for name, method, path, options in [
+            ("graphs", "KTO", "fused", dict(fused_cuda_graphs=True)),
+            ("compiled", "KTO", "fused", dict(fused_cuda_graphs=True, fused_compile=True)),
+            ("unfused", "KTO", "unfused", {}),
+        ]:
+            policy, rows = tiny.model(hidden_size=64, head_dim=16), lengthen_the_first_processes_rows(tiny.unpaired(20))
+            trainer = tiny.trainer(
+                method, path, folder, policy, rows, per_device_train_batch_size=2, **settings, **options
+            )
+            runs[name] = tiny.outcome(trainer)
+            assert all(getattr(trainer.plan, each.removeprefix("fused_")) for each in options), trainer.plan
+            assert type(trainer.model_wrapped).__name__ == "DistributedDataParallel"
+    return runs, gather_object([len(replays)])
 
 
 def plan_when_one_process_objects(folder):
@@ -120,13 +180,20 @@ def mixed_precision_runs(folder):
 
 if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
-    allow_sharding_on_the_cpu()
-    for engine in sys.argv[2:]:
-        for name in SCENARIOS:
+    engines = sys.argv[2:]
+    if engines == ["gpu"]:
+        os.environ["LOCAL_RANK"] = "0"  # Both processes share the one GPU.
+        results["graphs"], engines = runs_with_graphs(folder, gpu=True), []
+    else:
+        allow_sharding_on_the_cpu()
+    for engine in engines:
+        for name in scenarios_of(engine):
             print(engine, name, flush=True)
             results[engine, name] = train(name, folder / engine, engine)
         if engine == "ddp":
             results["objection"] = plan_when_one_process_objects(folder)
+            results["reference calls"] = reference_calls_in_shuffled_epochs(folder)
+            results["graphs"] = runs_with_graphs(folder, gpu=False)
         if engine == "fsdp2":
             results["mixed precision"] = mixed_precision_runs(folder)
     if os.environ["RANK"] == "0":

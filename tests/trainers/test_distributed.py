@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from trainers import processes
 
@@ -27,14 +28,15 @@ def launched(tmp_path_factory):
     def launch(engines):
         folder = tmp_path_factory.mktemp("launch")
         paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-        settings = dict(GLOO_SOCKET_IFNAME="lo", PYTHONPATH=paths, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+        settings = dict(GLOO_SOCKET_IFNAME="lo", PYTHONPATH=paths)
+        settings |= {} if "gpu" in engines else dict(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command += ["--nproc-per-node=2", processes.__file__, str(folder), *engines]
-        run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=400)
+        run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)
         return torch.load(folder / "results.pt") if run.returncode == 0 else run.stdout[-300:] + run.stderr[-6000:]
 
     def results(engine):
-        found = launch(LAUNCHES[engine])
+        found = launch(LAUNCHES.get(engine, (engine,)))
         assert isinstance(found, dict), found
         return found
 
@@ -46,8 +48,9 @@ def alone(tmp_path_factory):
     return cache(lambda name: processes.train(name, tmp_path_factory.mktemp("alone"), "none"))
 
 
-@pytest.mark.parametrize("name", processes.SCENARIOS)
-@pytest.mark.parametrize("engine", LAUNCHES)
+@pytest.mark.parametrize(
+    ("engine", "name"), [(each, name) for each in LAUNCHES for name in processes.scenarios_of(each)]
+)
 def test_two_processes_equal_one(engine, name, launched, alone):
     if engine.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
@@ -56,6 +59,20 @@ def test_two_processes_equal_one(engine, name, launched, alone):
     for entry, expected_entry in zip(result["logs"], expected["logs"], strict=True):
         assert entry == pytest.approx(expected_entry, rel=1e-4, abs=1e-4)
     torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=1e-6)
+    if "uneven" in name:
+        assert (result["passes"][0] > result["passes"][1]) == (engine == "ddp")
+
+
+def test_reference_log_probs_reach_the_process_that_meets_their_row_next(launched):
+    assert sorted(launched("ddp")["reference calls"]) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_graphs_and_compiled_layers_under_ddp_give_the_unfused_run(engine, launched):
+    runs, replays = launched(engine)["graphs"]
+    assert replays[0] > replays[1] > 8
+    for name in ("graphs", "compiled"):
+        (tiny.assert_close_in_bf16 if engine == "gpu" else tiny.assert_same_run)(runs[name], runs["unfused"])
 
 
 def test_fsdp2_was_tried_with_the_head_as_a_unit_of_its_own(launched):

@@ -25,7 +25,6 @@ HONOURED = """beta loss_type loss_weights label_smoothing ld_alpha f_divergence_
 use_weighting discopop_tau desirable_weight undesirable_weight cpo_alpha simpo_gamma alpha router_aux_loss_coef
 max_length truncation_mode pad_to_multiple_of precompute_ref_log_probs precompute_ref_batch_size sync_ref_model
 ref_model_sync_steps"""
-REFUSED = "torch_compile parallelism_config"
 
 
 @pytest.mark.parametrize("method", tiny.STOCK_HOMES)
@@ -35,8 +34,8 @@ def test_every_field_of_trl_is_accounted_for(method):
         {field.name: field.default for field in dataclasses.fields(config)}
         for config in (getattr(trl_fused, f"{method}Config"), stock, transformers.TrainingArguments)
     )
-    # The training loop is transformers' own, so its fields are inherited unless they are refused.
-    assert set(theirs) - set(trainers) - set(f"{INHERITED} {HONOURED} {REFUSED}".split()) == set()
+    # The training loop is transformers' own, so its fields are inherited.
+    assert set(theirs) - set(trainers) - set(f"{INHERITED} {HONOURED}".split()) == set()
     assert theirs.items() <= ours.items() and ours["use_fused_loss"] is False
 
 
@@ -48,7 +47,7 @@ def test_flags_and_yaml_set_our_fields(tmp_path):
         tiny.model(), args=args, train_dataset=tiny.pairs(), processing_class=tiny.tokenizer()
     )
     assert trainer.plan.fused_head and trainer.plan.reasons["packing"] == "fused_packing=False"
-    assert trainer._policy.request.workspace_mib == 64
+    assert trainer._models.request.workspace_mib == 64
 
 
 @pytest.mark.parametrize(
@@ -97,9 +96,10 @@ def test_fused_path_never_calls_the_head_after_the_start_up_check(method, precom
     policy.lm_head.register_forward_hook(lambda module, inputs, logits: sizes.append(logits.shape[-1]))
     arguments = dict(eval_dataset=tiny.rows_for(method, 4), ref_model=None)
     trainer = tiny.trainer(method, "fused", tmp_path, policy, arguments=arguments, precompute_ref_log_probs=precompute)
+    checked = len(sizes)
     trainer.train()
     trainer.evaluate()
-    assert sizes[:2] == [tiny.VOCAB] * 2 and set(sizes[2:]) == {1}
+    assert sizes[:checked].count(tiny.VOCAB) == 3 and set(sizes[checked:]) == {1}
 
 
 @pytest.mark.parametrize("settings", [dict(disable_dropout=False), dict(neftune_noise_alpha=5.0)], ids=str)

@@ -1,18 +1,23 @@
-"""Token ids to model inputs: the padded batch that both paths share, and the packed layout derived from it."""
+"""Examples, their prefix tree, and the schedule that cuts a step into passes. All of it is worked out on the CPU."""
 
-from trl_fused.batch.packing import PackedLayout, PackedRow, pack
-from trl_fused.batch.scoring import ScoringInputs
+from trl_fused.batch.examples import Examples
+from trl_fused.batch.layout import Layout, lay_out
+from trl_fused.batch.schedule import PassSizes, schedule
 from trl_fused.batch.sequences import Sequences, build_sequences, join_prompts, pad_to
 from trl_fused.batch.transfer import to_device
+from trl_fused.batch.tree import TokenTree, build_tree
 
 __all__ = [
-    "PackedLayout",
-    "PackedRow",
-    "ScoringInputs",
+    "Examples",
+    "Layout",
+    "PassSizes",
     "Sequences",
+    "TokenTree",
     "build_sequences",
+    "build_tree",
     "join_prompts",
-    "pack",
+    "lay_out",
     "pad_to",
+    "schedule",
     "to_device",
 ]

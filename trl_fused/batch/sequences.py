@@ -1,12 +1,12 @@
 """The one builder of `input_ids`, `attention_mask` and `loss_mask`."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from trl_fused.batch.transfer import to_device
 
 IGNORE_INDEX = -100
 _PER_TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
@@ -31,6 +31,41 @@ class Sequences:
         """[N] to [B, T], with 0 at the tokens that aren't scored."""
         flat = values.new_zeros(self.loss_mask.numel(), device=self.scored.device)
         return flat.index_copy(0, self.scored, values.to(flat.device)).view_as(self.loss_mask)
+
+    def tokens(self) -> list[np.ndarray]:
+        """Each sequence's ids without padding. These methods are for sequences on the CPU."""
+        return [ids[:length] for ids, length in zip(self.input_ids.numpy(), self.lengths, strict=True)]
+
+    def check_ids(self, input_size: int | None, output_size: int | None) -> None:
+        """On a GPU an id out of range ends the process, or reads another token's weights."""
+        # Models with images may use placeholder ids that have no embedding.
+        for tensor, size in ((self.targets, output_size), (self.input_ids, None if self.extras else input_size)):
+            ids = tensor.numpy()
+            if size is not None and len(outside := ids[(ids < 0) | (ids >= size)]):
+                raise ValueError(
+                    f"Token id {outside[0]} is outside the model's vocabulary of {size} tokens. Check that the "
+                    "tokenizer belongs to the model, or call model.resize_token_embeddings(len(tokenizer))."
+                )
+
+
+def gather_sequences(picks: Sequence[tuple[Sequences, int]], multiple: int = 1) -> Sequences:
+    """A new batch of the given rows of other batches, padded to a `multiple` of tokens. Takes no extras along."""
+    lengths = np.array([source.lengths[row] for source, row in picks])
+    shape = (len(picks), -(-max(1, lengths.max()) // multiple) * multiple)
+    ids, completion, scored = np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape, bool)
+    for index, ((source, row), length) in enumerate(zip(picks, lengths, strict=True)):
+        for new, old in ((ids, source.input_ids), (completion, source.completion_mask), (scored, source.loss_mask)):
+            new[index, :length] = old.numpy()[row, :length]
+    return _from_arrays(ids, np.arange(shape[1]) < lengths[:, None], completion, scored, {})
+
+
+def _from_arrays(
+    ids: np.ndarray, real: np.ndarray, completion: np.ndarray, scored: np.ndarray, extras: dict[str, Tensor]
+) -> Sequences:
+    tensors = map(
+        torch.from_numpy, (ids, real.astype(np.int64), completion, scored, np.flatnonzero(scored), ids[scored])
+    )
+    return Sequences(*tensors, real.sum(1).tolist(), scored.sum(1).tolist(), extras)  # type: ignore[call-arg,arg-type]
 
 
 def build_sequences(
@@ -59,31 +94,23 @@ def build_sequences(
     if input_ids.ndim != 2 or not input_ids.shape == attention_mask.shape == completion_mask.shape:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (input_ids, attention_mask, completion_mask))
         raise ValueError(f"The ids and their masks must share one shape [batch, length]; got {shapes}.")
-    input_ids, attention_mask, completion_mask = to_device((input_ids.long(), attention_mask, completion_mask), "cpu")
-
-    real = attention_mask.bool() & (input_ids != IGNORE_INDEX)
-    if max_length is not None:
-        rank = real.cumsum(1) if truncation_mode == "keep_start" else real.flip(1).cumsum(1).flip(1)
-        real &= rank <= max_length
-    lengths = real.sum(1)
-    order = _flush_left(real)[:, : None if keep_width else max(1, int(lengths.max()))]
-    rows = torch.arange(len(real))[:, None]
-
-    real, input_ids = real[rows, order], input_ids[rows, order]
-    completion_mask = completion_mask.bool()[rows, order] & real
-    loss_mask = completion_mask.clone() if score_prompt is None else completion_mask | (real & score_prompt[:, None])
-    loss_mask[:, 0] = False
-    return Sequences(
-        input_ids.masked_fill(input_ids == IGNORE_INDEX if keep_width else ~real, 0),
-        real.long(),
-        completion_mask,
-        loss_mask,
-        scored=loss_mask.flatten().nonzero()[:, 0],
-        targets=input_ids[loss_mask],
-        lengths=lengths.tolist(),
-        scored_lengths=loss_mask.sum(1).tolist(),
-        extras={key: item[rows, order] if key in _PER_TOKEN_INPUTS else item for key, item in (extras or {}).items()},
+    ids, real, completion = (
+        tensor.cpu().numpy() for tensor in (input_ids.long(), attention_mask.bool(), completion_mask.bool())
     )
+    real = real & (ids != IGNORE_INDEX)
+    if max_length is not None:
+        rank = real.cumsum(1) if truncation_mode == "keep_start" else real[:, ::-1].cumsum(1)[:, ::-1]
+        real &= rank <= max_length
+    # For each row, the order of columns that puts its real tokens first. It closes gaps in the middle too.
+    order = np.argsort(~real, axis=1, kind="stable")[:, : None if keep_width else max(1, real.sum(1).max())]
+    ids, real, completion = (np.take_along_axis(each, order, 1) for each in (ids, real, completion))
+    completion &= real
+    scored = completion.copy() if score_prompt is None else completion | (real & score_prompt.numpy()[:, None])
+    scored[:, 0] = False
+    ids[ids == IGNORE_INDEX if keep_width else ~real] = 0
+    moved = (torch.arange(len(ids))[:, None], torch.from_numpy(order))
+    extras = {key: item[moved] if key in _PER_TOKEN_INPUTS else item for key, item in (extras or {}).items()}
+    return _from_arrays(ids, real, completion, scored, extras)
 
 
 def join_prompts(batch: Mapping[str, Tensor], max_length: int | None, truncation_mode: str) -> Sequences:
@@ -99,7 +126,7 @@ def join_prompts(batch: Mapping[str, Tensor], max_length: int | None, truncation
             "both: the chosen half, then the rejected half."
         )
     extras = {key: item for key, item in batch.items() if key not in _JOINED_KEYS and not key.startswith("ref_")}
-    return build_sequences(
+    sequences = build_sequences(
         torch.cat([prompts, completions], 1),
         torch.cat([prompt_mask, completion_mask], 1),
         torch.cat([torch.zeros_like(prompt_mask), completion_mask], 1),
@@ -107,12 +134,15 @@ def join_prompts(batch: Mapping[str, Tensor], max_length: int | None, truncation
         truncation_mode=truncation_mode,
         extras=extras,
     )
+    answered = completion_mask.bool().any(1).tolist()
+    if lost := sum(had and not kept for had, kept in zip(answered, sequences.scored_lengths, strict=True)):
+        warnings.warn(
+            f"{lost} of {len(answered)} sequences have no completion token left at max_length={max_length}, so "
+            "their log-probs are 0. Raise max_length, or pass truncation_mode='keep_end'.",
+            stacklevel=3,
+        )
+    return sequences
 
 
 def pad_to(rows: Tensor, width: int, value: int) -> Tensor:
     return torch.nn.functional.pad(rows, (0, width - rows.shape[1]), value=value)
-
-
-def _flush_left(real: Tensor) -> Tensor:
-    """For each row, the order of columns that puts its real tokens first. Closes gaps in the middle too."""
-    return (~real).to(torch.uint8).argsort(dim=1, stable=True)

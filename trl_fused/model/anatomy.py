@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trl_fused.compat.devices import FLOATS
+from trl_fused.compat.modules import whole_shape
 from trl_fused.compat.patching import forward_name
 from trl_fused.model.layer_parts import Candidates, find_candidates
 
@@ -26,7 +27,10 @@ class Anatomy:
 
     @cached_property
     def projections(self) -> list[nn.Module]:
-        """The plain linear layers of which the head calls one. Empty if the head is more than that."""
+        """The `nn.Linear` layers behind the head, or none if it is more than that.
+
+        PEFT's `modules_to_save` keeps several, and calls the active one.
+        """
         head: Any = self.head
         wrapped = isinstance(head, ModulesToSaveWrapper)
         parts = [head.original_module, *head.modules_to_save.values()] if wrapped else [head]
@@ -45,28 +49,33 @@ class Anatomy:
         found = [self.config, *(vars(module).get("config") for module in self.model.modules())]
         return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
-    @property
+    @cached_property
     def input_size(self) -> int | None:
         try:
-            return getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+            return _size(self.model.get_input_embeddings(), "num_embeddings")
         except NotImplementedError:
             return None
 
-    @property
+    @cached_property
     def output_size(self) -> int | None:
-        return getattr(self.head, "out_features", None)
+        # A head that PEFT ties to a saved embedding gives its two sizes the wrong way round.
+        if self.projections:
+            return whole_shape(self.projections[-1].weight)[0]
+        return _size(self.head, "out_features")
 
     @property
     def is_peft(self) -> bool:
         return isinstance(self.model, PeftModel)
 
     @property
-    def has_virtual_tokens(self) -> bool:
-        return any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values())
+    def is_split(self) -> bool:
+        """Over several devices, by a `device_map`."""
+        return len(set(getattr(self.model, "hf_device_map", {}).values())) > 1
 
-    @property
-    def has_experts(self) -> bool:
-        return any(name.endswith("experts") for name, _ in self.model.named_modules())
+
+def _size(module: nn.Module | None, name: str) -> int | None:
+    """Not all of PEFT's wrappers pass the sizes of their layer on."""
+    return next((vars(each)[name] for each in (module.modules() if module else ()) if name in vars(each)), None)
 
 
 def _is_plain_linear(module: Any) -> bool:

@@ -12,23 +12,19 @@ from accelerate import PartialState
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
+from trl_fused.compat.modules import forward_unwrapped, is_shard
+from trl_fused.compat.transformers import attention_name
 from trl_fused.model.anatomy import Anatomy
-
-# accelerate and TRL's trainers wrap `forward` in closures over the model, which a copy would go on calling.
-_FORWARD_WRAPPERS = ("forward", "_original_forward", "_old_forward", "_hf_hook")
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(hasattr(parameter, "full_tensor") or hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return any(map(is_shard, model.parameters()))
 
 
 def reference_copy(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of the first process's model, which isn't sharded, in evaluation mode. Every process must call this."""
-    wrappers = {name: vars(model).pop(name) for name in _FORWARD_WRAPPERS if name in vars(model)}
-    try:
+    with forward_unwrapped(model):
         twin = copy.deepcopy(model)
-    finally:
-        vars(model).update(wrappers)
     if PartialState().num_processes > 1:
         # The policy gets the first process's weights when training starts. Until then the others may hold none.
         if any(parameter.is_meta for parameter in twin.parameters()):
@@ -59,13 +55,18 @@ def write_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
             tensor.copy_(value)
 
 
-def fingerprint(model: nn.Module) -> str:
-    """Changes with the model's weights and with its settings."""
+def fingerprint(model: nn.Module, without_adapters: bool = False) -> str:
+    """Changes with the model's weights and with its settings. `without_adapters`, only with those of its base."""
     whole = Anatomy(model).model
     adapters = {name: config.to_dict() for name, config in getattr(whole, "peft_config", {}).items()}
+    skipped, adapters = (set(adapters), {}) if without_adapters else (set(), adapters)
     settings = json.dumps([whole.config.to_dict(), adapters], default=_plain)
-    digest = hashlib.sha256(f"{settings} {whole.config._attn_implementation}".encode())
+    digest = hashlib.sha256(f"{settings} {attention_name(whole.config)}".encode())
     for name, tensor in read_weights(model):
+        if not skipped.isdisjoint(name.split(".")):
+            continue
+        if without_adapters:
+            name = name.replace(".base_layer", "").replace(".original_module", "")
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

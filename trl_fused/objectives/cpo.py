@@ -24,15 +24,22 @@ class CPOObjective:
 
     def __call__(self, token_logps: Tensor, mask: Tensor) -> PairTerms:
         """Both are [2B, T], and `token_logps` is 0 off the mask."""
+        logps = self.sequence_logps(token_logps, mask)
+        losses, rewards = self.contrast(logps)
+        nll = -self.cpo_alpha * halves(token_logps)[0].sum(1) if self.cpo_alpha else None
+        return PairTerms(losses, nll, *halves(logps), *halves(rewards))
+
+    def sequence_logps(self, token_logps: Tensor, mask: Tensor) -> Tensor:
         sums = token_logps.sum(1)
-        logps = sums / mask.sum(1).clamp(min=1) if self.loss_type in ("ipo", "simpo") else sums
+        return sums / mask.sum(1).clamp(min=1) if self.loss_type in ("ipo", "simpo") else sums
+
+    def contrast(self, logps: Tensor) -> tuple[Tensor, Tensor]:
+        """The [B] losses and the [2B] rewards."""
         # AlphaPO: (1 - p^-alpha) / alpha, which tends to log p as alpha tends to 0.
         rewards = -torch.expm1(-self.alpha * logps) / self.alpha if self.alpha else logps
-        losses = self._contrast(torch.sub(*halves(rewards)))
-        nll = -self.cpo_alpha * halves(sums)[0] if self.cpo_alpha else None
-        return PairTerms(losses, nll, *halves(logps), *halves(self.beta * rewards.detach()), {"cpo_loss": losses})
+        return self._loss(torch.sub(*halves(rewards))), self.beta * rewards.detach()
 
-    def _contrast(self, margin: Tensor) -> Tensor:
+    def _loss(self, margin: Tensor) -> Tensor:
         if self.loss_type == "hinge":
             return torch.relu(1 - self.beta * margin)
         if self.loss_type == "ipo":

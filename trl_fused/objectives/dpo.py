@@ -69,30 +69,58 @@ class DPOObjective:
         common = torch.minimum(*halves(mask.sum(1))).repeat(2)
         return torch.where(mask.cumsum(1) <= common[:, None], token_logps, self.ld_alpha * token_logps).sum(1)
 
+    @property
+    def sft_weight(self) -> float | None:
+        weights = [weight for kind, weight in self._weighted() if kind == "sft"]
+        return sum(weights) if weights else None
+
+    @property
+    def batch_term(self) -> str | None:
+        """What makes a pair's loss depend on the other pairs of its batch."""
+        if {"aot", "aot_unpaired"} & set(self.loss_type):
+            return "the AOT loss"
+        return "use_weighting with sft" if self.use_weighting and self.sft_weight is not None else None
+
     def __call__(
         self, token_logps: Tensor, mask: Tensor, ref_logps: Tensor, lengths: Tensor, log_collision: Tensor | None
     ) -> PairTerms:
         """`token_logps`, `mask` and `log_collision` are [2B, T], and 0 off the mask; the others are [2B]."""
         logps = self.sequence_logps(token_logps, mask)
+        losses, rewards = self.contrast(logps, ref_logps, lengths)
+        log_weights = None if log_collision is None else log_pair_weights(token_logps, mask, log_collision)
+        return PairTerms(
+            *self.weigh(losses, -halves(token_logps)[0].sum(1), log_weights), *halves(logps), *halves(rewards)
+        )
+
+    def contrast(self, logps: Tensor, ref_logps: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The [B] losses of all types but "sft", and the [2B] rewards. The inputs are [2B]."""
+        if lengths is None and (kinds := _TAKE_LENGTHS.intersection(self.loss_type)):
+            raise ValueError(f"loss_type {sorted(kinds)} needs the answers' lengths, which only a step has.")
         ratios = logps - ref_logps
         scores = _DIVERGENCES[self.f_divergence_type](ratios, self.f_alpha_divergence_coef)
-        differences = (torch.sub(*halves(each)) for each in (scores, scores / lengths.clamp(min=1), logps, ref_logps))
-        pairs = _Pairs(*halves(ratios), *differences)
+        per_token = scores if lengths is None else scores / lengths.clamp(min=1)
+        pairs = _Pairs(*halves(ratios), *(torch.sub(*halves(each)) for each in (scores, per_token, logps, ref_logps)))
+        terms = (weight * _LOSSES[kind](pairs, self) for kind, weight in self._weighted() if kind != "sft")
+        return sum(terms, torch.zeros_like(pairs.c)), self.beta * ratios.detach()
 
-        per_pair, per_token = torch.zeros_like(pairs.c), None
-        for kind, weight in zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True):
-            if kind == "sft":
-                nll = -weight * halves(token_logps)[0].sum(1)
-                per_token = nll if per_token is None else per_token + nll
-            else:
-                per_pair = per_pair + weight * _LOSSES[kind](pairs, self)
-        if self.use_weighting:
-            assert log_collision is not None
-            # WPO: the product over both answers of the geometric mean of p(token) / sum of p^2.
-            log_weights = (token_logps.detach() - log_collision).sum(1) / mask.sum(1).clamp(min=1)
-            weights = torch.add(*halves(log_weights)).exp()
-            per_pair, per_token = per_pair * weights, None if per_token is None else per_token * weights.mean()
-        return PairTerms(per_pair, per_token, *halves(logps), *halves(self.beta * ratios.detach()))
+    def weigh(
+        self, losses: Tensor, chosen_nll: Tensor | None, log_weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The terms for each pair and for each chosen token, with WPO's weights if they are used."""
+        per_token = None if self.sft_weight is None or chosen_nll is None else self.sft_weight * chosen_nll
+        if not self.use_weighting:
+            return losses, per_token
+        assert log_weights is not None
+        weights = log_weights.exp()
+        return losses * weights, None if per_token is None else per_token * weights.mean()
+
+    def _weighted(self) -> list[tuple[str, float]]:
+        return list(zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True))
+
+
+def log_pair_weights(token_logps: Tensor, mask: Tensor, log_collision: Tensor) -> Tensor:
+    """WPO: the log of the product over both answers of the geometric mean of p(token) / sum of p^2."""
+    return torch.add(*halves((token_logps.detach() - log_collision).sum(1) / mask.sum(1).clamp(min=1)))
 
 
 def _alpha_divergence(ratios: Tensor, alpha: float) -> Tensor:
@@ -206,5 +234,6 @@ _LOSSES: dict[str, Callable[[_Pairs, DPOObjective], Tensor]] = {
     "discopop": _discopop,
     "udpo": _udpo,
 }
+_TAKE_LENGTHS = {"ipo", "sigmoid_norm"}
 _TAKE_SMOOTHING = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
 _TAKE_DIVERGENCE = {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "udpo", "sft"}

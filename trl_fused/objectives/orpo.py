@@ -17,9 +17,14 @@ class ORPOObjective:
 
     def __call__(self, token_logps: Tensor, mask: Tensor) -> PairTerms:
         """Both are [2B, T]. The odds are those of the tokens on the mask; the NLL counts every scored token."""
-        logps = torch.where(mask, token_logps, 0).sum(1) / mask.sum(1).clamp(min=1)
-        log_odds = logps - torch.log(-torch.expm1(logps.clamp(max=_CERTAIN)))
-        gap = torch.sub(*halves(log_odds))
-        losses, nll = logistic(gap), -halves(token_logps)[0].sum(1)
-        diagnostics = {"log_odds_ratio": -losses, "log_odds_chosen": gap}
-        return PairTerms(self.beta * losses, nll, *halves(logps), *halves(self.beta * logps.detach()), diagnostics)
+        logps = self.sequence_logps(token_logps, mask)
+        losses, nll = self.beta * logistic(log_odds_gap(logps)), -halves(token_logps)[0].sum(1)
+        return PairTerms(losses, nll, *halves(logps), *halves(self.beta * logps.detach()))
+
+    def sequence_logps(self, token_logps: Tensor, mask: Tensor) -> Tensor:
+        return torch.where(mask, token_logps, 0).sum(1) / mask.sum(1).clamp(min=1)
+
+
+def log_odds_gap(logps: Tensor) -> Tensor:
+    """log odds(chosen) - log odds(rejected), from [2B] mean log-probs."""
+    return torch.sub(*halves(logps - torch.log(-torch.expm1(logps.clamp(max=_CERTAIN)))))

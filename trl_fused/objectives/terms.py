@@ -1,7 +1,7 @@
 """What the paired objectives have in common."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -20,7 +20,6 @@ class PairTerms:
     rejected_logps: Tensor  # [B]
     chosen_rewards: Tensor  # [B], detached
     rejected_rewards: Tensor  # [B], detached
-    diagnostics: dict[str, Tensor] = field(default_factory=dict)  # [B] each, under the name that is logged
 
 
 def halves(pairs: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,11 @@
 """Attention over a packed row.
 
-The layout reaches each layer as its attention mask, which every model hands down, and not as a keyword argument,
-which some drop. The mask also says what window the layer has, where the arguments may not.
+The tree reaches each layer as its attention mask, which every model hands down, and not as a keyword argument, which
+some drop. The mask also says what window the layer has, where the arguments may not.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from trl_fused.batch import PackedRow
-from trl_fused.compat.patching import replaced
-from trl_fused.runtime.flash import fits_flash, flash_attention
+from trl_fused.batch import TokenTree
+from trl_fused.compat.patching import Patch
+from trl_fused.compat.transformers import attention_patches
+from trl_fused.kernels.attention import Visibility, attend, has_kernel, visibility
+from trl_fused.runtime.recompute import attention_record
 
 _NAME = "trl_fused_packed"
 # Arguments that models pass down to attention and that don't change its result.
@@ -26,42 +28,39 @@ _INERT = frozenset(
 )
 
 
-class Unpackable(Exception):
-    """The model asks of attention something that the packed layout doesn't give."""
+class Objection(Exception):
+    """The check's reason why a shortcut would be wrong for a model."""
 
 
 class Audit:
-    """What the start-up check learns of a model's attention. Not a dataclass, which FSDP would hand down as a copy."""
+    """What the check learns of a model's attention. Not a dataclass, which FSDP would hand down as a copy."""
 
     calls = 0
-    by_segment = False  # some layer can't use flash attention
+    lacks_kernel = False
+    output_bytes = 0  # of all calls
 
 
 @dataclass(frozen=True)
 class PackedMask:
-    row: PackedRow
-    window: int | None
+    tree: TokenTree
+    visibility: Visibility
     implementation: str  # the model's own
     audit: Audit | None
-    regular: bool = True  # causal within the window; models also build masks that no layer uses
+    regular: bool  # causal within the window; models also build masks that no layer uses
 
 
-_CURRENT: ContextVar[PackedMask] = ContextVar("packed_mask")
+_CURRENT: ContextVar[tuple[TokenTree, str, Audit | None]] = ContextVar("packed_pass")
 
 
-@contextmanager
-def packed_attention(configs: list[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for config in configs:
-            stack.enter_context(replaced(config, "_attn_implementation_internal", _NAME))
-        yield
+def packed_attention(configs: list[Any]) -> list[Patch]:
+    return attention_patches(configs, _NAME)
 
 
 @contextmanager
-def packed_masks(row: PackedRow, implementation: str, audit: Audit | None) -> Iterator[None]:
+def packed_masks(tree: TokenTree, implementation: str, audit: Audit | None) -> Iterator[None]:
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _make_mask)
-    token = _CURRENT.set(PackedMask(row, None, implementation, audit))
+    token = _CURRENT.set((tree, implementation, audit))
     try:
         yield
     finally:
@@ -69,18 +68,21 @@ def packed_masks(row: PackedRow, implementation: str, audit: Audit | None) -> It
 
 
 def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PackedMask:
-    mask, regular = _CURRENT.get(), True
-    if mask.audit is not None:
-        # The pattern is probed far beyond the start-up batch, where windows and chunks first show.
-        reach = local_size or 2**16
-        queries = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach + 1])[:, None]
-        keys, zero = torch.arange(2 * reach + 3)[None], torch.tensor(0)
-        expected = (keys <= queries) & (queries - keys < (local_size or keys.numel()))
-        try:
-            regular = torch.equal(mask_function(zero, zero, queries, keys).cpu().expand_as(expected), expected)
-        except (IndexError, RuntimeError):
-            regular = False  # It looks positions up in this batch's own tensors.
-    return PackedMask(mask.row, local_size, mask.implementation, mask.audit, regular)
+    tree, implementation, audit = _CURRENT.get()
+    visible = visibility(tree.ends, tree.position_ids[0], local_size, tree.segments)
+    return PackedMask(tree, visible, implementation, audit, audit is None or _is_regular(mask_function, local_size))
+
+
+def _is_regular(mask_function: Callable[..., Tensor], window: int | None) -> bool:
+    """Probes the pattern far beyond the check's batch, where windows and chunks first show."""
+    reach = window or 2**16
+    queries = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach + 1])[:, None]
+    keys, zero = torch.arange(2 * reach + 3)[None], torch.tensor(0)
+    expected = (keys <= queries) & (queries - keys < (window or keys.numel()))
+    try:
+        return torch.equal(mask_function(zero, zero, queries, keys).cpu().expand_as(expected), expected)
+    except (IndexError, RuntimeError):
+        return False  # It looks positions up in this batch's own tensors.
 
 
 def _attend(
@@ -93,64 +95,49 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,  # [heads] attention sinks
     **others: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask
     if not isinstance(mask, PackedMask):
-        raise Unpackable("it builds attention masks of its own")
+        raise Objection("it builds attention masks of its own")
     if dropout:
-        raise Unpackable("it has attention dropout")
+        raise Objection("it has attention dropout")
     if mask.implementation == "sdpa":
         softcap = None  # The model's own SDPA attention doesn't apply it.
     dtype = query.dtype
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
     query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
-    flash = softcap is None and fits_flash(query, value)
     if mask.audit is not None:
-        if not mask.regular:
-            raise Unpackable("its attention pattern is neither causal nor a sliding window")
-        if unknown := sorted(name for name, item in others.items() if item is not None and name not in _INERT):
-            raise Unpackable(f"its attention takes {', '.join(unknown)}")
-        if not len(query) == len(key) == mask.row.input_ids.shape[1]:
-            raise Unpackable("its attention adds or merges tokens")
-        if "flash" in mask.implementation and sliding_window != mask.window:
-            raise Unpackable("its masks and its flash attention disagree on the sliding window")
-        mask.audit.calls += 1
-        mask.audit.by_segment |= not flash
-    if flash:
-        return flash_attention(query, key, value, mask.row, mask.window, scaling)[None], None
-    return _by_segment(query, key, value, mask.row, mask.window, scaling, softcap)[None], None
+        _audit(mask, mask.audit, query, key, value, sliding_window, others)
+        # The check's NaN is to show leaks outside attention. Here, a weight of 0 would spread it within a tile.
+        key, value = key.nan_to_num(), value.nan_to_num()
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    record = None if torch.compiler.is_compiling() else attention_record()
+    out, lse = attend(query, key, value, mask.visibility, scale, softcap, s_aux, record.recall() if record else None)
+    if record:
+        record.note(out, lse)
+    return out[None], None
 
 
-def _by_segment(
+def _audit(
+    mask: PackedMask,
+    audit: Audit,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    row: PackedRow,
-    window: int | None,
-    scale: float | None,
-    softcap: float | None,
-) -> Tensor:
-    key, value = (part.index_select(0, row.key_tokens) for part in (key, value))
-    # One split and not many slices: each slice's backward pass would fill a whole row with zeros.
-    key_lengths = [*row.key_lengths, len(key) - sum(row.key_lengths)]
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-    outputs = []
-    for segment in zip(query.split(row.query_lengths), key.split(key_lengths), value.split(key_lengths), strict=False):
-        q, k, v = (part.transpose(0, 1)[None] for part in segment)
-        queries, keys = q.shape[2], k.shape[2]
-        if queries == 0:
-            continue
-        visible = None
-        if queries < keys or (window or keys) < keys or softcap is not None:
-            visible = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-            visible = visible if window is None else visible.triu(keys - queries - window + 1)
-        if softcap is None:
-            out = nn.functional.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, scale=scale)
-        else:
-            assert visible is not None
-            logits = softcap * torch.tanh(q @ k.mT * ((scale or q.shape[-1] ** -0.5) / softcap))
-            out = torch.where(visible, logits, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-        outputs.append(out.squeeze(0).transpose(0, 1))
-    return torch.cat(outputs)
+    sliding_window: int | None,
+    others: dict[str, Any],
+) -> None:
+    if not mask.regular:
+        raise Objection("its attention pattern is neither causal nor a sliding window")
+    if unknown := sorted(name for name, item in others.items() if item is not None and name not in _INERT):
+        raise Objection(f"its attention takes {', '.join(unknown)}")
+    if not len(query) == len(key) == len(mask.tree):
+        raise Objection("its attention adds or merges tokens")
+    if "flash" in mask.implementation and sliding_window != mask.visibility.window:
+        raise Objection("its masks and its flash attention disagree on the sliding window")
+    audit.calls += 1
+    audit.lacks_kernel |= not has_kernel(query, value)
+    audit.output_bytes += query.shape[1] * (value.shape[-1] * value.itemsize + 4)

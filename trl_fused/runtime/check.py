@@ -1,111 +1,171 @@
-"""The start-up check: compares each shortcut with the model's own forward pass on a small batch.
+"""The check: compares each shortcut with the model's own pass on a small batch, as training will run it.
 
 In half precision a comparison of values misses small faults, so the checks are exact wherever they can be.
 """
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from trl_fused.batch import PackedLayout, Sequences, build_sequences, pack, to_device
-from trl_fused.compat.devices import uses_tf32
-from trl_fused.compat.patching import in_mode, sync_mode, without_gradients
-from trl_fused.kernels.head import Detail, LogitTransform, TokenScores
+from trl_fused.batch import Examples, Layout, TokenTree, lay_out
+from trl_fused.compat.devices import drew_numbers, random_state, set_random_state, uses_tf32
+from trl_fused.compat.patching import in_mode, patched, sync_mode, without_gradients
+from trl_fused.compat.peft import no_repacking
+from trl_fused.compat.transformers import PLAIN_CHECKPOINT, no_checkpointing, plain_checkpointing
+from trl_fused.kernels.head import Detail, LogitTransform, backend_for
+from trl_fused.model.adapters import adapter_configs
 from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan.facts import Findings, SetUp
+from trl_fused.plan.memory import Saving
 from trl_fused.plan.plan import describe
-from trl_fused.runtime.attention import Audit, Unpackable
-from trl_fused.runtime.head_tap import LogitRecipe, Projection, tapped_head
-from trl_fused.runtime.packed import run_packed
-from trl_fused.runtime.padded import FusedHead, predicting_rows, run_padded, score_output
+from trl_fused.runtime.attention import Audit, Objection
+from trl_fused.runtime.footprint import measure_footprint
+from trl_fused.runtime.head_tap import FusedHead, LogitRecipe, Projection, tapped_head
+from trl_fused.runtime.packed import LayerOptions, run_packed
+from trl_fused.runtime.padded import predicting_rows, run_padded, score_output
+from trl_fused.runtime.probe import parameters_on_trial, probe_examples
 
-# Three pairs, chosen half first: (prompt length, sequence length).
-_SHAPES = [(2, 4), (3, 8), (4, 9), (2, 5), (3, 7), (4, 10)]
 _TINY, _HUGE = 2.0**-10, 2.0**14
+_COMPARED_PARAMETERS = 16  # spread over the model: all gradients twice over might not fit
 
-Agree = Callable[[str | None], str | None]  # this process's objection -> any process's
+Agree = Callable[[Any], Any]  # this process's finding -> the first true one of any process
 _T = TypeVar("_T")
 
 
-class _Mismatch(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What the model can take. Each objection also rules out what follows it."""
-
+class Checked(NamedTuple):
+    findings: Findings
     recipe: LogitRecipe | None = None
-    head_objection: str | None = None
-    packing_objection: str | None = None
-    capture_objection: str | None = None  # to both CUDA graphs and compiling
+    attention_bytes: int = 0  # of all layers' outputs, for each token
 
 
-def verify(
+def check(
     model: nn.Module,
     anatomy: Anatomy,
-    device: torch.device,
+    set_up: SetUp,
+    rows: Examples | None,
     *,
-    sharded: bool,
-    packing_objection: str | None,
-    training: bool,
+    may_pack: bool,
+    trains: bool,
+    differentiable: bool,
     agree: Agree,
-) -> Findings:
-    """Leaves the model and the random state as they were. `training` is the mode in which the model will run."""
+) -> Checked:
+    """Leaves the model and the random state as they were.
 
-    def attempt(check: Callable[[], _T]) -> tuple[_T | None, str | None]:
+    A sharded model is checked without gradients and with its adapters as they are, as its engine owns both.
+    """
+
+    def attempt(trial: Callable[[], _T]) -> tuple[_T | None, str | None]:
         try:
-            result, objection = check(), None
+            result, objection = trial(), None
         except torch.OutOfMemoryError:
             raise
-        except (_Mismatch, Unpackable) as error:
+        except Objection as error:
             result, objection = None, str(error)
         except Exception as error:
             result, objection = None, f"a trial pass raised {describe(error)}"
         return result, agree(objection)
 
-    if sharded and not anatomy.projections:
-        return Findings(head_objection="its head is sharded and more than a linear layer")
-    devices = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices), without_gradients(), in_mode(anatomy.model, False):
-        probe = _Probe(model, anatomy, device)
-        recipe, objection = attempt(probe.read_head)
+    with _without_a_trace(anatomy, set_up.device, trains) as stack:
+        trained = (
+            [] if set_up.sharded or not differentiable else stack.enter_context(parameters_on_trial(anatomy.model))
+        )
+        trials = _Trials(model, anatomy, set_up, probe_examples(anatomy, rows), trained)
+        recipe, objection = attempt(trials.read_head)
         if objection is not None or recipe is None:
-            return Findings(head_objection=objection)
+            return Checked(Findings(head_objection=objection))
         head = FusedHead(anatomy, recipe)
-        if packing_objection is None:
-            obstacle, packing_objection = attempt(lambda: probe.check_packed(head, training))
-            if packing_objection is None:
-                return Findings(recipe, capture_objection=agree(obstacle))
-        return Findings(recipe, attempt(lambda: probe.check_padded(head))[1], packing_objection)
+        found = Findings(backend_for(set_up.device).name if anatomy.projections else "module")
+        found = replace(found, noisy=bool(agree(trials.noisy)), draws_numbers=bool(agree(trials.draws_numbers)))
+        if may_pack and not found.noisy:
+            waits, objection = attempt(partial(trials.check_packed, head))
+            if objection is None:
+                lacks, waits = bool(agree(trials.audit.lacks_kernel)), bool(agree(waits))
+                found = replace(found, lacks_attention_kernel=lacks, waits_for_device=waits)
+                return Checked(found, recipe, trials.audit.output_bytes)
+            found = replace(found, packing_objection=objection)
+        found = replace(found, head_objection=attempt(partial(trials.check_padded, head))[1])
+        if found.head_objection is None and not found.noisy:
+            found = replace(found, cutting_objection=attempt(partial(trials.check_cut, head))[1])
+        return Checked(found, recipe)
 
 
-class _Probe:
-    def __init__(self, model: nn.Module, anatomy: Anatomy, device: torch.device) -> None:
-        self.model, self.anatomy, self.device = model, anatomy, device
-        self.generator = torch.Generator().manual_seed(0)
-        sequences = self._draw_sequences()
-        self.sequences: Sequences = to_device(sequences, device)
-        self.layout: PackedLayout = to_device(pack([sequences]), device)
+def with_footprint(
+    checked: Checked,
+    model: nn.Module,
+    anatomy: Anatomy,
+    device: torch.device,
+    packed: bool,
+    backward: Callable[[Tensor], None] | None,
+) -> Checked:
+    assert checked.recipe is not None
+    head = FusedHead(anatomy, checked.recipe)
+
+    def score(examples: Examples) -> Tensor:
+        layout = lay_out(examples, device, packed)
+        with patched(no_checkpointing(anatomy.layers)):
+            return _score(model, head, layout, LayerOptions())
+
+    with _without_a_trace(anatomy, device, trains=True), torch.enable_grad():
+        token = int(probe_examples(anatomy, None).sequences.input_ids[0, 0])
+        footprint = measure_footprint(anatomy, token, score, checked.attention_bytes, backward)
+    return checked._replace(findings=replace(checked.findings, footprint=footprint))
+
+
+def _without_a_trace(anatomy: Anatomy, device: torch.device, trains: bool) -> ExitStack:
+    stack = ExitStack()
+    stack.callback(set_random_state, device, random_state(device))
+    # In training mode, a batch norm or a router would add the trial batch to its statistics.
+    for buffer in anatomy.model.buffers() if trains else ():
+        stack.callback(_restore, buffer, buffer.clone() if buffer.nbytes < 2**20 else buffer)
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(patched(no_repacking(anatomy.model)))
+    stack.enter_context(in_mode(anatomy.model, True) if trains else nullcontext())
+    stack.enter_context(without_gradients())
+    return stack
+
+
+def _restore(buffer: Tensor, before: Tensor) -> None:
+    buffer.data.copy_(before)
+
+
+def _score(
+    model: nn.Module, head: FusedHead, layout: Layout, options: LayerOptions, audit: Audit | None = None
+) -> Tensor:
+    sequences, packing = layout.sequences, layout.packing
+    if packing is None:
+        forward, pick = partial(run_padded, model, sequences), partial(predicting_rows, sequences=sequences)
+    else:
+        forward, pick = partial(run_packed, model, head.anatomy, packing.tree, options, audit), partial(packing.pick)
+    return head.during(forward, pick, sequences.targets, Detail.LOGPS)[0].logps
+
+
+class _Trials:
+    def __init__(
+        self, model: nn.Module, anatomy: Anatomy, set_up: SetUp, examples: Examples, trained: list[Tensor]
+    ) -> None:
+        self.model, self.anatomy, self.set_up, self.device = model, anatomy, set_up, set_up.device
+        self.trained = trained[:: -(-len(trained) // _COMPARED_PARAMETERS) or 1]
+        self.padded, self.packed = (lay_out(examples, self.device, packed) for packed in (False, True))
+        self.audit, self.random_state = Audit(), random_state(self.device)
 
     def read_head(self) -> LogitRecipe:
         """Feeds known values in place of the head's output, and reads the scale and the cap off the logits."""
         if self.anatomy.head is None:
-            raise _Mismatch("the model names no output embedding")
-        output = run_padded(self.model, self.sequences)
-        self.expected = score_output(output, self.sequences, Detail.LOGPS).logps
-        self.logit_size = output.logits.float().nan_to_num(0, 0, 0).square().mean().sqrt().item()
-        fed: list[Tensor] = []
+            raise Objection("the model names no output embedding")
+        self._run_own()
+        generator, fed = torch.Generator().manual_seed(0), []
 
-        def stand_in(projection: Projection, hidden: Tensor) -> Tensor:
+        def replacement(projection: Projection, hidden: Tensor) -> Tensor:
             sample = projection.forward(hidden[..., :1, :])
-            self.precision = sample.dtype
-            values = 10 * torch.randn(*hidden.shape[:-1], 1, generator=self.generator).to(sample.device)
-            values = values + 5 * torch.randn(sample.shape[-1], generator=self.generator).to(sample.device)
+            self.exact = sample.dtype == torch.float32 and not (sample.is_cuda and uses_tf32())
+            values = 10 * torch.randn(*hidden.shape[:-1], 1, generator=generator).to(sample.device)
+            values = values + 5 * torch.randn(sample.shape[-1], generator=generator).to(sample.device)
             values = values.bfloat16().float()
             values.view(-1)[0], values.view(-1)[1] = _TINY, _HUGE
             fed.append(values)
@@ -117,100 +177,121 @@ class _Probe:
         outputs: list[Tensor] = []
         with (
             torch.no_grad(),
-            tapped_head(self.anatomy, stand_in),
+            tapped_head(self.anatomy, replacement),
             self.anatomy.head.register_forward_hook(lambda module, inputs, output: output.float()),
             self.anatomy.model.register_forward_hook(lambda *call: outputs.append(call[2].logits), prepend=True),
         ):
-            logits = run_padded(self.model, self.sequences).logits
+            logits = run_padded(self.model, self._part(2).sequences).logits
         if hasattr(self.anatomy.model, "reshard"):
             logits = outputs[0]
         if len(fed) != 1:
-            raise _Mismatch(f"the model calls its output embedding {len(fed)} times in a pass")
+            raise Objection(f"the model calls its output embedding {len(fed)} times in a pass")
         if logits.requires_grad:
-            raise _Mismatch("the model has trained parameters after its output embedding")
+            raise Objection("the model has trained parameters after its output embedding")
         scale, peak = logits.flatten()[0].item() / _TINY, logits.flatten()[1].item()
         transform = LogitTransform(scale, peak if 0 < peak < 0.5 * scale * _HUGE else None)
         expected = transform(fed[0][..., : logits.shape[-1]]).to(logits.device)
         if logits.shape != expected.shape or not torch.allclose(logits.float(), expected, rtol=1e-5, atol=1e-6):
-            raise _Mismatch("the model does more to its logits than scale and cap them")
+            raise Objection("the model does more to its logits than scale and cap them")
+        self._look_for_noise()
         return LogitRecipe(transform, logits.shape[-1], fed[0].shape[-1])
 
     def check_padded(self, head: FusedHead) -> None:
-        def score(projection: Projection, hidden: Tensor) -> list[TokenScores]:
-            return [head.score(projection, predicting_rows(hidden, self.sequences), self.sequences, Detail.LOGPS)]
-
-        logps = head.during(lambda: run_padded(self.model, self.sequences), score)[0][0].logps
+        set_random_state(self.device, self.random_state)
+        logps = _score(self.model, head, self.padded, LayerOptions())
         if not self._close(logps, self.expected):
-            raise _Mismatch("the fused head's log-probs differ from the model's own")
+            raise Objection("the fused head's log-probs differ from the model's own")
 
-    def check_packed(self, head: FusedHead, training: bool) -> str | None:
-        """Raises if packing is wrong. Returns what stands against CUDA graphs and compiling, if anything."""
-        audit, row = Audit(), self.layout.row
-        # The first pair and the last rejected answer become NaN, which spreads to whatever sees them.
-        places = torch.arange(row.input_ids.shape[1], device=self.device)
-        poisoned = (places < sum(row.query_lengths[:2])) | (places >= sum(row.query_lengths[:5]))
+    def check_cut(self, head: FusedHead) -> None:
+        logps = _score(self.model, head, self._part(2), LayerOptions())
+        if not self._close(logps, self.expected[: len(logps)]):
+            raise Objection("a sequence's log-probs depend on the rest of its batch")
+
+    def check_packed(self, head: FusedHead) -> bool:
+        """Raises if packing is wrong. Returns whether a pass waits for the device."""
+        packing, sequences = self.packed.packing, self.packed.sequences
+        assert packing is not None
+        # All but every second sequence of the row becomes NaN, which spreads to whatever sees it.
+        watched = packing.places.amax(1).argsort()[1::2]
+        poisoned = torch.ones_like(packing.tree.ends, dtype=torch.bool)
+        poisoned[packing.places[watched][sequences.attention_mask[watched] > 0]] = False
+        clean = torch.isin(sequences.scored // sequences.input_ids.shape[1], watched)
 
         def poison(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
             return output.masked_fill(poisoned[:, None].to(output.device), torch.nan)
 
         with self.anatomy.model.get_input_embeddings().register_forward_hook(poison):
             try:
-                logps = self._score_packed(head, self.layout, audit)
+                logps = _score(self.model, head, self.packed, LayerOptions(), self.audit)
             except (TypeError, AttributeError) as error:
                 if "PackedMask" not in str(error):
                     raise
-                raise _Mismatch("it works on the attention mask itself") from None
-        owners = self.sequences.scored // self.sequences.input_ids.shape[1]
-        clean = torch.isin(owners, owners.new_tensor([1, 2, 4]))
-        if audit.calls == 0:
-            raise _Mismatch("it doesn't use transformers' attention interface")
+                raise Objection("it works on the attention mask itself") from None
+        if self.audit.calls == 0:
+            raise Objection("it doesn't use transformers' attention interface")
         if logps[clean].isnan().any():
-            raise _Mismatch("it carries state from one sequence to the next")
+            raise Objection("it carries state from one sequence to the next")
         if not self._close(logps[clean], self.expected[clean]):
-            raise _Mismatch("its packed log-probs differ from its padded ones")
+            raise Objection("its packed log-probs differ from its padded ones")
 
-        moved = replace(self.layout, row=replace(row, position_ids=row.position_ids // 2))
-        with in_mode(self.anatomy.model, training):
-            before = self._random_state()
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                with sync_mode("warn") if self.device.type == "cuda" else nullcontext():
-                    other = self._score_packed(head, moved, None)
-            # Some models draw a number for each layer even when their layer dropout is 0.
-            if before != self._random_state() and not torch.equal(other, self._score_packed(head, moved, None)):
-                raise _Mismatch("it has dropout, and a shared prompt would share its noise")
+        moved = self._with_tree(replace(packing.tree, position_ids=packing.tree.position_ids // 2))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with sync_mode("warn") if self.device.type == "cuda" else nullcontext():
+                other = _score(self.model, head, moved, LayerOptions())
         if torch.equal(other[clean], logps[clean]):
-            raise _Mismatch("it ignores position ids")
-        if self.anatomy.has_experts:
-            return "its experts are routed by the data"
-        if audit.by_segment:
-            return "needs flash attention: bf16 or fp16, no attention soft cap, and an Ampere GPU or later"
-        if any("synchronizing" in str(warning.message) for warning in caught):
-            return "its forward pass waits for the device"
-        return None
+            raise Objection("it ignores position ids")
+        if self.trained:
+            self._check_gradients(head)
+        return any("synchronizing" in str(warning.message) for warning in caught)
 
-    def _score_packed(self, head: FusedHead, layout: PackedLayout, audit: Audit | None) -> Tensor:
-        def score(projection: Projection, hidden: Tensor) -> list[TokenScores]:
-            return head.score_sources(projection, hidden.squeeze(0), [self.sequences], layout.sources, Detail.LOGPS)
+    def _check_gradients(self, head: FusedHead) -> None:
+        """Where training may recompute layers, both passes here do."""
+        layers = self.anatomy.layers if self.set_up.checkpointing else []
+        options = LayerOptions(Saving(len(layers)), dict.fromkeys(layers, PLAIN_CHECKPOINT))
+        with torch.enable_grad():
+            with patched(no_checkpointing(self.anatomy.layers)), plain_checkpointing(layers):
+                own = self._gradient(self._own_logps()[0])
+            ours = self._gradient(_score(self.model, head, self.packed, options))
+        error, size = (sum(each.float().square().sum() for each in part) for part in (map(torch.sub, ours, own), own))
+        if (
+            error > (1e-2 if self.exact else 0.5) ** 2 * size
+            or not torch.as_tensor(error).isfinite()
+            and size < torch.inf
+        ):
+            raise Objection("its packed gradients differ from its padded ones")
 
-        return head.during(lambda: run_packed(self.model, self.anatomy, layout.row, audit=audit), score)[0][0].logps
+    def _gradient(self, logps: Tensor) -> tuple[Tensor, ...]:
+        with torch.autocast(self.device.type, enabled=False):
+            return torch.autograd.grad(logps.mean(), self.trained, materialize_grads=True)
+
+    def _own_logps(self) -> tuple[Tensor, Tensor]:
+        output = run_padded(self.model, self.padded.sequences)
+        return score_output(output, self.padded.sequences, Detail.LOGPS).logps, output.logits
+
+    def _run_own(self) -> None:
+        self.expected, logits = self._own_logps()
+        self.logit_size = logits.float().nan_to_num(0, 0, 0).square().mean().sqrt().item()
+        self.draws_numbers = drew_numbers(self.device, self.random_state)
+
+    def _look_for_noise(self) -> None:
+        """Some models draw a number for each layer although their rate is 0, and a low rate may not show here."""
+        settings = [*self.anatomy.configs, *adapter_configs(self.anatomy.model).values()]
+        rare = ("layerdrop", "decoder_layerdrop", "module_dropout", "rank_dropout")
+        self.noisy = self.draws_numbers and (
+            any(getattr(each, name, 0) for each in settings for name in rare)
+            or (self.set_up.sharded and bool(adapter_configs(self.anatomy.model)))
+            or not torch.equal(self._own_logps()[0], self.expected)
+        )
+
+    def _part(self, count: int) -> Layout:
+        examples = Examples.gather([self.padded.examples], [(0, index) for index in range(count)])
+        return lay_out(examples, self.device, packed=False)
+
+    def _with_tree(self, tree: TokenTree) -> Layout:
+        assert self.packed.packing is not None
+        return replace(self.packed, packing=replace(self.packed.packing, tree=tree))
 
     def _close(self, logps: Tensor, expected: Tensor) -> bool:
-        exact = self.precision == torch.float32 and not uses_tf32()
-        return (logps - expected.to(logps.device)).abs().mean().item() <= (
-            1e-4 if exact else 0.1
-        ) * self.logit_size + 1e-6
-
-    def _random_state(self) -> list[int]:
-        return (torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()).tolist()
-
-    def _draw_sequences(self) -> Sequences:
-        configs = (self.anatomy.model.config, self.anatomy.config)
-        special = [item for config in configs for name, item in vars(config).items() if "token_i" in name]
-        size = min(filter(None, (self.anatomy.input_size, self.anatomy.output_size, 1000)))
-        ordinary = torch.tensor([token for token in range(size) if token not in special] or [0])
-        prompts, lengths = torch.tensor(_SHAPES).t()[..., None]
-        columns = torch.arange(int(lengths.max()))
-        picks = torch.randint(len(ordinary), (len(_SHAPES) // 2, len(columns)), generator=self.generator)
-        picks = torch.cat([picks, (picks + (columns >= prompts[: len(picks)])) % len(ordinary)])
-        return build_sequences(ordinary[picks], columns < lengths, columns >= prompts)
+        tolerance = (1e-4 if self.exact else 0.1) * self.logit_size + 1e-6
+        return (logps - expected.to(logps.device)).abs().mean().item() <= tolerance

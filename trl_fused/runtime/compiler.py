@@ -6,26 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from trl_fused.compat import dynamo
+from trl_fused.compat.dynamo import tree_leaves
 from trl_fused.compat.patching import without_gradients
+from trl_fused.kernels.attention import mark_dynamic
 from trl_fused.plan.plan import describe
 from trl_fused.runtime.attention import PackedMask
 
 # Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
 COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
-_DYNAMO_SETTINGS = {
-    "recompile_limit": 64,
-    "optimize_ddp": False,  # it would cut one layer's graph at DDP's bucket edges
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # attention sets a context variable, and resets it
-}
 _TOLERANCE = 0.05
 
 
 def _call(forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if recompute:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
     return forward(*args, **kwargs)
 
 
@@ -47,7 +44,7 @@ class LayerCompiler:
         recompute: bool,
     ) -> bool:
         inputs = tree_leaves((args, kwargs))
-        shapes = [(item.window, item.row.longest) for item in inputs if isinstance(item, PackedMask)]
+        shapes = [item.visibility.window for item in inputs if isinstance(item, PackedMask)]
         flows = [isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled() for item in inputs]
         kind = (type(layer), torch.is_grad_enabled(), recompute, *shapes, *flows)
         if not self._failed and kind not in self._tried:
@@ -63,7 +60,7 @@ class LayerCompiler:
     def run(self, forward: Callable[..., Any], recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._run(forward, recompute, args, kwargs)
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+        except dynamo.errors() as error:
             self._fail(error)
             return forward(*args, **kwargs)
 
@@ -72,7 +69,7 @@ class LayerCompiler:
             # Checkpointing makes embeddings require a gradient even here, which would compile the first layer apart.
             args = tuple(item.detach() if isinstance(item, Tensor) else item for item in args)
         _mark_token_dimensions(tree_leaves((args, kwargs)))
-        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+        with dynamo.settings_for_layers():
             return self._compiled(forward, recompute, args, kwargs)
 
     def _try(
@@ -103,9 +100,8 @@ class LayerCompiler:
 
 def _mark_token_dimensions(inputs: list[Any]) -> None:
     """Only the token count varies. With every size and number symbolic, compiling takes several times as long."""
-    for row in (item.row for item in inputs if isinstance(item, PackedMask)):
-        for index in (row.key_tokens, row.own_keys, row.shared_keys, row.query_starts, row.key_starts):
-            torch._dynamo.maybe_mark_dynamic(index, 0)
+    for mask in (item for item in inputs if isinstance(item, PackedMask)):
+        mark_dynamic(mask.visibility)
         for tensor in inputs:
-            if isinstance(tensor, Tensor) and tensor.ndim > 1 and tensor.shape[:2] == row.input_ids.shape:
-                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+            if isinstance(tensor, Tensor) and tensor.ndim > 1 and tensor.shape[:2] == mask.tree.input_ids.shape:
+                dynamo.mark_dynamic(tensor, 1)

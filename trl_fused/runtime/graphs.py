@@ -1,137 +1,106 @@
-"""CUDA graphs over a decoder, one for each bucket of token counts.
+"""CUDA graphs over a decoder: one for each size of pass, all captured at once, so that no later step stalls."""
 
-The backward graph adds straight into `.grad`, so each gradient keeps one buffer for the whole run.
-"""
-
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trl_fused.batch import PackedRow
+from trl_fused.batch import TokenTree
+from trl_fused.compat.modules import trained_parameters_swapped
 from trl_fused.compat.patching import sync_mode
-from trl_fused.plan.plan import describe
+from trl_fused.kernels.layer.sink import GradientSink
+from trl_fused.runtime.gradients import Gradients, SideStreamSink
+from trl_fused.runtime.head_tap import Projection
 
-MAX_GRAPHS = 32
 
-Decoder = Callable[[PackedRow], Tensor]  # to hidden states [T, H]
-_Bucket = tuple[int, int, int]  # tokens, segments, longest
+class Decoded(NamedTuple):
+    projection: Projection  # the head that the model was about to call
+    outputs: Sequence[Tensor]  # [T, ...] each: the hidden states, then any router's logits
+
+
+Decoder = Callable[[TokenTree, GradientSink, bool], Decoded]  # the last says whether it is being captured
 
 
 @dataclass(frozen=True)
 class _Graph:
+    tree: TokenTree
     forward: torch.cuda.CUDAGraph
     backward: torch.cuda.CUDAGraph | None
-    hidden: Tensor
-    hidden_grad: Tensor
+    decoded: Decoded
+    output_grads: Sequence[Tensor]
 
 
 class DecoderGraphs:
-    """A bucket runs eagerly the first time, which also warms it up, and is captured the second.
+    """Graphs with gradients and without share one memory pool, sized for the largest graph."""
 
-    All graphs share one memory pool. The largest bucket is captured first, and the others fit into what it used.
-    """
-
-    def __init__(self, model: nn.Module, on_failure: Callable[[str], None]) -> None:
-        self._parameters = list(model.parameters())
-        self._on_failure = on_failure
-        self._signature: list[tuple[int, bool]] = []
-        self._grads: dict[Tensor, Tensor] | None = None
-        self._rows: dict[_Bucket, PackedRow] = {}  # each graph's inputs
-        self._graphs: dict[_Bucket, _Graph] = {}
-        self._buffers = torch.empty(2, 0, 0)  # the output and its gradient, if any, shared by all graphs
-        self._differentiated = False
+    def __init__(self, model: nn.Module, gradients: Gradients, sizes: Sequence[int], stream: torch.cuda.Stream) -> None:
+        self.sizes, self._stream = sizes, stream
+        self._model, self._gradients = model, gradients
+        self._graphs: dict[tuple[int, bool], _Graph] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._replay: Any = None  # the last one with gradients, until its backward pass
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    @contextmanager
-    def micro_step(self) -> Iterator[None]:
-        """Encloses one forward and backward pass."""
-        signature = [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
-        if signature != self._signature:
-            self._signature, self._grads, self._rows, self._graphs = signature, None, {}, {}
-        self._differentiated = False
-        self._attach_grads()
-        # cuBLAS keeps a workspace for each thread, and autograd would use a second.
-        with torch.autograd.set_multithreading_enabled(False):
-            yield
-        if self._grads is None and self._differentiated:
-            # Learnt from an eager pass: a parameter that the loss doesn't reach must keep a gradient of None.
-            self._grads = {parameter: parameter.grad for parameter in self._parameters if parameter.grad is not None}
-
-    def run(self, decoder: Decoder, row: PackedRow) -> Tensor:
-        bucket = (row.input_ids.shape[1], len(row.query_starts), row.longest)
-        differentiable = torch.is_grad_enabled()
+    def serves(self, tokens: int) -> bool:
         # A second replay would overwrite the activations that the first one's backward pass needs.
-        ready = not (differentiable and (self._grads is None or self._differentiated))
-        self._differentiated |= differentiable
-        if ready and bucket in self._rows and bucket not in self._graphs:
-            try:
-                self._capture_in_pool(decoder, bucket)
-            except Exception as error:
-                self._rows, self._graphs = {}, {}
-                self._on_failure(f"capturing failed: {describe(error)}")
-        graph = self._graphs.get(bucket)
-        if not ready or graph is None or (graph.backward is not None) != differentiable:
-            hidden = decoder(row)
-            if bucket not in self._rows and len(self._rows) < MAX_GRAPHS:
-                self._rows[bucket] = copy.deepcopy(row)
-            if not self._graphs:
-                self._buffers = hidden.new_empty(2, 0, hidden.shape[1])
-            return _Apart.apply([hidden], torch.empty(0, requires_grad=True)) if hidden.requires_grad else hidden
-        for name, static in vars(self._rows[bucket]).items():
-            if isinstance(static, Tensor):
-                static.copy_(getattr(row, name))
-        return _Replay.apply(graph, torch.empty(0, requires_grad=True))
+        return tokens in self.sizes and self._replay is None
 
-    def _attach_grads(self) -> None:
-        cleared = []
-        for parameter, buffer in (self._grads or {}).items():
-            if parameter.grad is None:
-                cleared.append(buffer)
-            elif parameter.grad is not buffer:
-                buffer.copy_(parameter.grad)
-            parameter.grad = buffer
-        if cleared:
-            torch._foreach_zero_(cleared)
+    def lacks(self, differentiable: bool) -> bool:
+        return (self.sizes[0], differentiable) not in self._graphs
 
-    def _capture_in_pool(self, decoder: Decoder, bucket: _Bucket) -> None:
-        if bucket[0] > self._buffers.shape[1] or not self._graphs:
-            # A pool grows by a whole new set of blocks for each larger graph, so it is replaced instead.
-            largest, self._graphs = max(self._rows), {}
-            self._buffers = self._buffers.new_empty(1 + torch.is_grad_enabled(), largest[0], self._buffers.shape[2])
+    def end_pass(self) -> None:
+        self._replay = None
+
+    def capture(self, decoder: Decoder, like: TokenTree, warm_up_all: bool) -> None:
+        """In the present gradient mode. The largest comes first, so that the others fit into the memory it used."""
+        trees = [_blank(like, size) for size in sorted(self.sizes, reverse=True)]
+        with ExitStack() as stack:
+            twins = {}
+            if torch.is_grad_enabled():
+                # The real parameters' gradient nodes belong to another stream, and carry DDP's hooks.
+                twins = stack.enter_context(trained_parameters_swapped(self._model))
+                for parameter, twin in twins.items():
+                    twin.grad = self._gradients.buffers.get(parameter)
+            # Compiling and tuning can't happen within a capture.
+            shapes = [_warm_up(decoder, tree) for tree in (trees if warm_up_all else trees[-1:])][0]
+            buffers = [[each.new_empty(len(trees[0]), *each.shape[1:]) for each in shapes] for _ in range(2)]
             torch.cuda.empty_cache()
-            self._pool = torch.cuda.graph_pool_handle()
-            self._graphs[largest] = self._capture(decoder, self._rows[largest])
-        if bucket not in self._graphs:
-            self._graphs[bucket] = self._capture(decoder, self._rows[bucket])
-
-    def _capture(self, decoder: Decoder, row: PackedRow) -> _Graph:
-        tokens = row.input_ids.shape[1]
-        hidden, hidden_grad = self._buffers[0, :tokens], self._buffers[-1, :tokens]
-        grads = [parameter.grad for parameter in self._parameters]
-        backward = None
-        try:
-            with self._recording() as forward:
-                output = decoder(row)
-                hidden.copy_(output.detach())
-            if output.requires_grad:
-                with self._recording() as backward, torch.autocast("cuda", enabled=False):
-                    output.backward(hidden_grad)
-            elif torch.is_grad_enabled():
-                raise RuntimeError("no trained parameter lies before the head")
-            if any(parameter.grad is not grad for parameter, grad in zip(self._parameters, grads, strict=True)):
+            graphs = {(len(tree), torch.is_grad_enabled()): self._capture(decoder, tree, *buffers) for tree in trees}
+            if any(twin.grad is not self._gradients.buffers.get(parameter) for parameter, twin in twins.items()):
                 raise RuntimeError("a gradient was not accumulated in place")
-        finally:
-            for parameter, grad in zip(self._parameters, grads, strict=True):
-                parameter.grad = grad
-        return _Graph(forward, backward, hidden, hidden_grad)
+        self._graphs |= graphs
+
+    def run(self, tree: TokenTree) -> Decoded:
+        graph = self._graphs[len(tree), torch.is_grad_enabled()]
+        for name, static in vars(graph.tree).items():
+            if isinstance(static, Tensor):
+                static.copy_(getattr(tree, name))
+        outputs = _Replay.apply(graph, self.end_pass, torch.empty(0, requires_grad=True))
+        self._replay = graph.backward
+        return graph.decoded._replace(outputs=outputs)
+
+    def _capture(self, decoder: Decoder, tree: TokenTree, outputs: list[Tensor], grads: list[Tensor]) -> _Graph:
+        outputs, grads = ([each[: len(tree)] for each in buffers] for buffers in (outputs, grads))
+        device, backward = tree.ends.device, None
+        sink = _side_stream_sink(device)
+        with self._recording() as forward:
+            decoded = decoder(tree, sink, True)
+            for static, output in zip(outputs, decoded.outputs, strict=True):
+                static.copy_(output.detach())
+        if torch.is_grad_enabled():
+            with self._recording() as backward:
+                try:
+                    _backward(decoded.outputs, grads)
+                finally:
+                    if isinstance(sink, SideStreamSink):
+                        sink.join()
+        return _Graph(tree, forward, backward, decoded._replace(outputs=outputs), grads)
 
     @contextmanager
     def _recording(self) -> Iterator[torch.cuda.CUDAGraph]:
@@ -140,7 +109,7 @@ class DecoderGraphs:
         # A cast cached outside the graph would be stale at replay, and one cached inside holds nothing yet.
         torch.clear_autocast_cache()
         # A host sync that reaches CUDA spoils the capture, whereas a Python error lets it end cleanly.
-        with torch.cuda.stream(_capture_stream(self._buffers.device)), sync_mode("error"):
+        with torch.cuda.stream(self._stream), sync_mode("error"):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 yield graph
@@ -153,41 +122,53 @@ class DecoderGraphs:
             graph.capture_end()
 
 
+def _blank(like: TokenTree, size: int) -> TokenTree:
+    """A row of filler."""
+    zeros = like.position_ids.new_zeros(1, size)
+    ends = torch.arange(1, size + 1, dtype=like.ends.dtype, device=like.ends.device)
+    return replace(like, input_ids=zeros + like.input_ids[:, :1], position_ids=zeros, ends=ends, counts=zeros + 1)
+
+
+def _warm_up(decoder: Decoder, tree: TokenTree) -> list[Tensor]:
+    """Adds zeros to the gradients. Returns empty tensors like the outputs."""
+    outputs = decoder(tree, GradientSink(), False).outputs
+    if torch.is_grad_enabled():
+        _backward(outputs, [torch.zeros_like(each) for each in outputs])
+    return [each.new_empty(0, *each.shape[1:]) for each in outputs]
+
+
+def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    if not outputs[0].requires_grad:
+        raise RuntimeError("no trained parameter lies before the head")
+    pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
+
+
+def _side_stream_sink(device: torch.device) -> GradientSink:
+    return SideStreamSink(stream_for(device, "gradients"))
+
+
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, as cuBLAS keeps a workspace for each stream that it has seen."""
+def stream_for(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """One for each purpose and no more, as cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
-
-
-class _Apart(torch.autograd.Function):
-    """Runs an eager pass's backward apart from the head's, as a replay does.
-
-    In one backward pass, a tied head's gradient would be held until the embedding's arrives, on top of `.grad`.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, boxed_hidden: list[Tensor], anchor: Tensor) -> Tensor:
-        (ctx.hidden,) = boxed_hidden
-        return ctx.hidden.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        vars(ctx).pop("hidden").backward(grad)
-        return None, None
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: _Graph, anchor: Tensor) -> Tensor:
-        ctx.graph = graph
+    def forward(ctx: Any, graph: _Graph, on_backward: Callable[[], None], anchor: Tensor) -> tuple[Tensor, ...]:
+        ctx.graph, ctx.on_backward = graph, on_backward
         graph.forward.replay()
-        return graph.hidden.clone()
+        return tuple(each.clone() for each in graph.decoded.outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
         graph, ctx.graph = ctx.graph, None
         if graph is None:
             raise RuntimeError("CUDA graphs allow one backward pass for each forward. Set fused_cuda_graphs=False.")
-        graph.hidden_grad.copy_(grad)
+        for static, grad in zip(graph.output_grads, grads, strict=True):
+            static.copy_(grad)
         graph.backward.replay()
-        return None, None
+        vars(ctx).pop("on_backward")()
+        return None, None, None

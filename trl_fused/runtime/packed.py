@@ -1,78 +1,96 @@
 """Runs a model and its decoder layers on a packed row."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from trl_fused.batch import PackedRow
-from trl_fused.compat.patching import forward_name, replaced, replaced_forward
+from trl_fused.batch import TokenTree
+from trl_fused.compat.patching import forward_name, patched
+from trl_fused.compat.transformers import CheckpointFunction, attention_name, is_plain_checkpoint, no_checkpointing
+from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan.memory import Saving
 from trl_fused.runtime.attention import Audit, packed_attention, packed_masks
 from trl_fused.runtime.compiler import LayerCompiler
 from trl_fused.runtime.layer_kernels import layer_kernels
+from trl_fused.runtime.offload import Shelf
+from trl_fused.runtime.progress import Progress
+from trl_fused.runtime.recompute import recomputed
+
+
+@dataclass(frozen=True)
+class LayerOptions:
+    """How the layers of one pass run."""
+
+    saving: Saving = Saving()
+    checkpoints: dict[nn.Module, CheckpointFunction] = field(default_factory=dict)  # the layers to recompute
+    compiler: LayerCompiler | None = None
+    sink: GradientSink | None = None
+    captured: bool = False  # into a CUDA graph
+    progress: Progress | None = None
 
 
 def run_packed(
     model: nn.Module,
     anatomy: Anatomy,
-    row: PackedRow,
-    *,
-    compiler: LayerCompiler | None = None,
+    tree: TokenTree,
+    options: LayerOptions,
     audit: Audit | None = None,
     router_logits: bool = False,
 ) -> Any:
+    if options.compiler is not None or options.captured:
+        tree = replace(tree, segments=())  # Host data would be baked into the compiled code or the graph.
+    layers = _Layers(anatomy, options)
+    patches = [*packed_attention(anatomy.configs), *no_checkpointing(anatomy.layers)]
+    for layer in anatomy.layers:
+        name = forward_name(layer)
+        patches.append((layer, name, partial(layers.run, layer, getattr(layer, name))))
     # A model that gets no mask looks for packed sequences itself, which waits for the device. The mask's only other
-    # use is to weigh tokens in a router's auxiliary loss, where a shared prompt counts twice.
-    mask = row.counts if router_logits else torch.ones_like(row.input_ids)
-    options = {"output_router_logits": True} if router_logits else {}
-    with ExitStack() as stack:
-        stack.enter_context(packed_masks(row, str(anatomy.config._attn_implementation), audit))
-        stack.enter_context(packed_attention(anatomy.configs))
-        for layer in anatomy.layers:
-            forward = getattr(layer, forward_name(layer))
-            stack.enter_context(
-                replaced_forward(layer, partial(_run_layer, layer, forward, anatomy, compiler, _saver(layer)))
-            )
-            stack.enter_context(replaced(layer, "gradient_checkpointing", False))
-        return model(
-            input_ids=row.input_ids, position_ids=row.position_ids, attention_mask=mask, use_cache=False, **options
+    # use is to weigh tokens in a router's auxiliary loss, where a shared prompt counts as often as it is held.
+    inputs: dict[str, Any] = {"attention_mask": tree.counts if router_logits else torch.ones_like(tree.input_ids)}
+    inputs |= {"output_router_logits": True} if router_logits else {}
+    with packed_masks(tree, attention_name(anatomy.config), audit), patched(patches):
+        return model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, **inputs)
+
+
+class _Layers:
+    def __init__(self, anatomy: Anatomy, options: LayerOptions) -> None:
+        self._anatomy, self._options = anatomy, options
+        self._shelves: list[Shelf] = []
+
+    def run(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        options, saving = self._options, self._options.saving
+        checkpoint, compiler = options.checkpoints.get(layer), options.compiler
+        if options.progress is not None:
+            options.progress.enter_layer(args[0] if args else None)
+        # Inside the compiled graph, the backward pass recomputes only what it needs.
+        inside = is_plain_checkpoint(checkpoint)
+        compiled = compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=inside)
+        if compiler is not None and compiled:
+            forward, checkpoint = partial(compiler.run, forward, inside), None if inside else checkpoint
+        else:
+            parts, lean = self._anatomy.layer_parts[layer], checkpoint is not None
+            forward = layer_kernels(parts, options.sink, lean, saving.tile_tokens)(forward)
+        if checkpoint is None:
+            return forward(*args, **kwargs)
+        configs = self._anatomy.configs
+
+        def rerunnable(*inputs: Any) -> Any:
+            # The backward pass comes after `run_packed` has undone its patches.
+            with patched([*packed_attention(configs), *no_checkpointing([layer])]):
+                return forward(*inputs, **kwargs)
+
+        before = self._shelves[-1] if self._shelves else None
+        shelf = Shelf(args[0].device, before) if len(self._shelves) < saving.offloaded else None
+        output = recomputed(
+            checkpoint, rerunnable, args, saving.keeps_attention and not compiled, shelf, options.captured
         )
-
-
-def _saver(layer: Any) -> Any:
-    """The layer's checkpointing function, if this pass uses it."""
-    active = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
-    return layer._gradient_checkpointing_func if active else None
-
-
-def _run_layer(
-    layer: nn.Module,
-    forward: Callable[..., Any],
-    anatomy: Anatomy,
-    compiler: LayerCompiler | None,
-    saver: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Checkpoints the layer here, since its recomputation must find packed attention after `run_packed` has ended."""
-    # Inside the compiled graph, the backward pass recomputes only what it needs.
-    inside = isinstance(saver, partial) and saver.func is checkpoint and saver.keywords == {"use_reentrant": False}
-    if compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=inside):
-        forward, saver = partial(compiler.run, forward, inside), None if inside else saver
-    else:
-        forward = layer_kernels(anatomy.layer_parts[layer])(forward)
-    if saver is None:
-        return forward(*args, **kwargs)
-
-    def rerunnable(*inputs: Any) -> Any:
-        with packed_attention(anatomy.configs), replaced(layer, "gradient_checkpointing", False):
-            return forward(*inputs, **kwargs)
-
-    # A model that is packed draws no random numbers, and a CUDA graph couldn't save their state.
-    return saver(rerunnable, *args, preserve_rng_state=False)
+        # Its copy has had this layer's time to finish.
+        if before is not None:
+            before.release()
+        self._shelves += [] if shelf is None else [shelf]
+        return output

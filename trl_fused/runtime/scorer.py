@@ -5,33 +5,46 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from trl_fused.batch import PackedLayout, PackedRow, ScoringInputs, Sequences
-from trl_fused.compat.patching import without_gradients
-from trl_fused.kernels.head import Detail, TokenScores
+from trl_fused.batch import Examples, Layout, TokenTree
+from trl_fused.compat.devices import drew_numbers, random_state
+from trl_fused.compat.patching import Patch, patched
+from trl_fused.compat.peft import no_repacking
+from trl_fused.compat.transformers import checkpoint_function, no_checkpointing
+from trl_fused.kernels.head import Detail, TokenScores, backend_for
 from trl_fused.kernels.head.workspace import MIB, default_workspace
+from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model.anatomy import Anatomy
-from trl_fused.plan.hazards import packing_hazard
-from trl_fused.plan.plan import LABELS, Plan, switch_off
-from trl_fused.plan.planner import Request, Run, is_launch_bound, make_plan
-from trl_fused.runtime.check import Agree, Findings, verify
+from trl_fused.model.signature import signature
+from trl_fused.plan.facts import Facts, Findings, Request, SetUp, Workload
+from trl_fused.plan.memory import Budget, Saving
+from trl_fused.plan.plan import LABELS, Plan, describe, switch_off
+from trl_fused.plan.planner import make_plan
+from trl_fused.plan.rules import COMPILE, GRAPHS, PACKING, objections
+from trl_fused.runtime.check import Checked, check, with_footprint
 from trl_fused.runtime.compiler import LayerCompiler
-from trl_fused.runtime.graphs import DecoderGraphs
-from trl_fused.runtime.head_tap import Projection, tapped_head
-from trl_fused.runtime.packed import run_packed
-from trl_fused.runtime.padded import FusedHead, predicting_rows, run_padded, score_output
+from trl_fused.runtime.gradients import Gradients
+from trl_fused.runtime.graphs import Decoded, DecoderGraphs, stream_for
+from trl_fused.runtime.head_tap import FusedHead, Projection, tapped_head
+from trl_fused.runtime.packed import LayerOptions, run_packed
+from trl_fused.runtime.padded import predicting_rows, run_padded, score_output
+from trl_fused.runtime.processes import Processes
+from trl_fused.runtime.progress import Progress
 
 Context = Callable[[], AbstractContextManager[Any]]
+_LONG_PASS = 16_384  # tokens
+_HEAD_ROWS = 128
 
 
 @dataclass(frozen=True)
 class Scored:
-    groups: list[TokenScores]  # [B, T] each, and 0 at the tokens that aren't scored
-    router_logits: tuple[Tensor, ...] | None = None  # these three only on request
-    router_weights: Tensor | None = None  # how often each of the router's tokens counts
+    tokens: TokenScores  # [B, T] each, and 0 at the tokens that aren't scored
+    router_logits: tuple[Tensor, ...] | None = None  # these two only on request
     aux_loss: Tensor | None = None  # the model's own
 
 
@@ -41,152 +54,255 @@ class Scorer:
     Args:
         model: Wrapped or not. Calls take it again, as the training loop wraps it later.
         trains: Whether the model will run in training mode, whatever its mode is now.
+        differentiable: Whether it will run with gradients.
         autocast: Encloses every pass.
         role: Encloses the model's forward pass; a PEFT reference switches adapters here.
-        agree: Makes all processes take the same plan.
     """
 
     def __init__(
         self,
         model: nn.Module,
         request: Request,
-        run: Run,
+        set_up: SetUp,
+        workload: Workload = Workload(),  # noqa: B008 (immutable)
         *,
         trains: bool = False,
+        differentiable: bool = False,
         autocast: Context = nullcontext,
         role: Context = nullcontext,
-        agree: Agree = lambda objection: objection,
+        processes: Processes = Processes(),  # noqa: B008 (stateless)
     ) -> None:
-        self.anatomy, self.request, self.run = Anatomy(model), request, run
-        self._trains, self._autocast, self._role, self._agree = trains, autocast, role, agree
-        self._compiler: LayerCompiler | None = None
+        self.anatomy, self.request, self.set_up, self.workload = Anatomy(model), request, set_up, workload
+        self._trains, self._autocast, self._role, self._processes = trains, autocast, role, processes
+        self.differentiable = differentiable
+        self.checked = Checked(Findings(backend_for(set_up.device).name))
+        self.budget: Budget | None = None  # None: the layers' own flags say what is recomputed
         self.graphs: DecoderGraphs | None = None
-        self._in_micro_step = False
-        self.findings = self._known_beforehand()
-        plan = make_plan(request, run, self.anatomy, self.findings)
+        self._gradients: Gradients | None = None
+        self._compiler: LayerCompiler | None = None
+        self._sink: GradientSink | None = None
+        self._in_step = False
+        self._guards: list[Patch] = no_repacking(self.anatomy.model) if trains else []
+        self._signature: list[Any] | None = None
+        plan = make_plan(self.facts)
         self.plan: Plan = replace(plan, verified=not plan.fused_head)
 
-    def verify(self, model: nn.Module) -> None:
-        """Settles the plan."""
+    @property
+    def facts(self) -> Facts:
+        return Facts(self.request, self.set_up, self.workload, self.anatomy, self.checked.findings)
+
+    def verify(self, model: nn.Module, rows: Examples | None = None) -> None:
+        """Settles the plan. `rows` are some of the run's own."""
         if self.plan.verified:
             return
         self.anatomy = Anatomy(model)
+        may_pack = PACKING not in objections(self.facts) and self.request.packing is not False
+        settings = dict(may_pack=may_pack, trains=self._trains, differentiable=self.differentiable)
         with self._autocast(), self._role():
-            findings = verify(
-                model,
-                self.anatomy,
-                self.run.device,
-                sharded=self.run.sharded,
-                packing_objection=self.plan.reasons.get("packing"),
-                training=self._trains or self.anatomy.model.training,
-                agree=self._agree,
-            )
-        self.adopt(findings)
+            self.adopt(check(model, self.anatomy, self.set_up, rows, agree=self._processes.first, **settings))
         if not self.plan.fused_head:
             name = type(self.anatomy.model).__name__
-            warnings.warn(f"{name} runs unfused, with full logits: {findings.head_objection}.", stacklevel=2)
+            warnings.warn(f"{name} runs unfused, with full logits: {self.plan.reasons['fused_head']}.", stacklevel=2)
 
-    def adopt(self, findings: Findings) -> None:
-        """Settles the plan from the findings on an identical model."""
-        self.findings, self.plan = findings, make_plan(self.request, self.run, self.anatomy, findings)
+    def adopt(self, checked: Checked) -> None:
+        """Settles the plan from the check of an identical model."""
+        self.checked = checked
+        self.plan = make_plan(self.facts)
+        self.mark_current()
+
+    def measure(self, model: nn.Module, backward: Callable[[Tensor], None] | None = None) -> None:
+        """Adds the model's footprint to the findings."""
+        with self._autocast():
+            self.checked = with_footprint(
+                self.checked, model, self.anatomy, self.set_up.device, self.plan.packing, backward
+            )
+
+    def mark_current(self) -> None:
+        self._signature = self._sign(self.anatomy.model)
+
+    def is_current(self, model: nn.Module) -> bool:
+        """Whether `model` is still as it was when it was checked."""
+        if Anatomy(model).model is not self.anatomy.model:
+            return False
+        return self._signature is None or self._signature == self._sign(model)
+
+    def _sign(self, model: nn.Module) -> list[Any]:
+        return signature(model, with_modes=not self._trains, with_weights=not self.set_up.sharded)
+
+    @property
+    def graph_sizes(self) -> tuple[int, ...]:
+        """What the next pass should be filled up to."""
+        return tuple(self.graphs.sizes) if self.graphs is not None and self._in_step else ()
+
+    @property
+    def stream(self) -> torch.cuda.Stream:
+        """For captures. Graphs that run at the same time must not share the cuBLAS workspace of one."""
+        return stream_for(self.set_up.device, "policy" if self.differentiable else "reference")
+
+    @property
+    def keeps_gradients(self) -> bool:
+        return self._gradients is not None
 
     @contextmanager
-    def micro_step(self) -> Iterator[None]:
-        """Encloses one forward and backward pass of training. Only here are layers compiled and graphs replayed."""
+    def step(self, graph_sizes: tuple[int, ...], adds_in_place: bool) -> Iterator[None]:
+        """Encloses passes of training and their backward passes. Only here are layers compiled and graphs replayed.
+
+        Graphs are captured once `graph_sizes` are given and an earlier step has shown which gradients there are.
+        """
         if self.plan.compile and self._compiler is None:
-            self._compiler = LayerCompiler(partial(self._fall_back, "compile"))
-        if self.plan.cuda_graphs and self.graphs is None:
-            self.graphs = DecoderGraphs(self.anatomy.model, partial(self._fall_back, "cuda_graphs"))
-        self._in_micro_step = True
+            self._compiler = LayerCompiler(partial(self._fall_back, COMPILE))
+        if self._gradients is not None and self._gradients.moved():
+            self.drop_graphs()
+        if self._gradients is not None:
+            if graph_sizes and (self.graphs is None or self.graphs.sizes != graph_sizes):
+                self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self.stream)
+            self._gradients.attach()
+        before = random_state(self.set_up.device) if self.plan.cuda_graphs and self._gradients is None else None
+        self._in_step, self._sink = True, GradientSink() if adds_in_place or self.plan.cuda_graphs else None
         try:
-            with nullcontext() if self.graphs is None else self.graphs.micro_step():
+            # cuBLAS keeps a workspace for each thread, and autograd would use a second.
+            with torch.autograd.set_multithreading_enabled(not self.plan.cuda_graphs):
                 yield
         finally:
-            self._in_micro_step = False
+            self._in_step, self._sink = False, None
+            if self.graphs is not None:
+                self.graphs.end_pass()
+        if before is not None and drew_numbers(self.set_up.device, before):
+            self._fall_back(GRAPHS, "a step drew random numbers")
+        elif before is not None and self.plan.cuda_graphs:
+            self._gradients = Gradients(self.anatomy.model, self.differentiable)
+
+    def drop_graphs(self) -> None:
+        self.graphs = self._gradients = None
 
     def score(
-        self, model: nn.Module, inputs: ScoringInputs, detail: Detail = Detail.LOGPS, router_logits: bool = False
+        self, model: nn.Module, layout: Layout, detail: Detail = Detail.LOGPS, router_logits: bool = False
     ) -> Scored:
-        """`detail` and `router_logits` concern the first group."""
-        self.verify(model)
-        layout = inputs.packed().layout if self.plan.packing else None
-        with self._autocast():
-            if layout is not None:
-                scores, output = self._score_packed(model, inputs.groups, layout, detail, router_logits)
+        self.verify(model, layout.examples)
+        with self._autocast(), patched(self._guards):
+            if self.plan.packing and layout.packing is not None:
+                scores, routers, output = self._score_packed(model, layout, detail, router_logits)
             else:
                 with self._role():
-                    with without_gradients():
-                        others = [self._score_padded(model, group, Detail.LOGPS)[0] for group in inputs.groups[1:]]
-                    first, output = self._score_padded(model, inputs.groups[0], detail, router_logits)
-                scores = [first, *others]
-        groups = [each.map(group.spread) for each, group in zip(scores, inputs.groups, strict=True)]
-        if not router_logits:
-            return Scored(groups)
-        weights = inputs.groups[0].attention_mask if layout is None else layout.row.counts
-        return Scored(groups, getattr(output, "router_logits", None), weights, getattr(output, "aux_loss", None))
+                    scores, output = self._score_padded(model, layout, detail, router_logits)
+                routers = getattr(output, "router_logits", None)
+        return Scored(scores.map(layout.sequences.spread), routers, getattr(output, "aux_loss", None))
+
+    def saving(self, tokens: int, packed: bool, in_graph: bool = False) -> Saving:
+        """What a pass of so many tokens does to save memory."""
+        permitted, budget = len(self._checkpoints()), self.budget
+        if budget is None:
+            return Saving(permitted, keeps_attention=False)
+        if in_graph:
+            budget = replace(budget, host=0)
+        elif self.graphs is not None:
+            # The graphs' pool serves no other pass.
+            largest = max(self.graphs.sizes)
+            left = budget.limit - budget.footprint.peak(largest, self.saving(largest, packed, in_graph=True))
+            budget = replace(budget, target=min(budget.target, left), limit=left)
+        saving = budget.saving(tokens, permitted, packed)
+        # Under ZeRO 3, every call of a module gathers its weights, so all processes must make the same calls.
+        return replace(saving, tile_tokens=None) if self.set_up.sharded else saving
 
     def _score_padded(
-        self, model: nn.Module, sequences: Sequences, detail: Detail, router_logits: bool = False
+        self, model: nn.Module, layout: Layout, detail: Detail, router_logits: bool
     ) -> tuple[TokenScores, Any]:
+        sequences = layout.sequences
+        forward = partial(run_padded, model, sequences, router_logits)
         if not self.plan.fused_head:
-            output = run_padded(model, sequences, router_logits)
+            output = forward()
             return score_output(output, sequences, detail), output
-        head = self._head()
-        scores, output = head.during(
-            lambda: run_padded(model, sequences, router_logits),
-            lambda projection, hidden: [head.score(projection, predicting_rows(hidden, sequences), sequences, detail)],
-        )
-        return scores[0], output
+        recomputed = self._options(sequences.input_ids.numel(), packed=False).checkpoints
+        kept = [layer for layer in self.anatomy.layers if layer not in recomputed and torch.is_grad_enabled()]
+        with patched(no_checkpointing(kept if self.budget is not None else [])):
+            return self._head().during(
+                forward, partial(predicting_rows, sequences=sequences), sequences.targets, detail
+            )
 
     def _score_packed(
-        self, model: nn.Module, groups: list[Sequences], layout: PackedLayout, detail: Detail, router_logits: bool
-    ) -> tuple[list[TokenScores], Any]:
-        graphs = self.graphs if self._in_micro_step and not router_logits else None
-        if not (self.request.cuda_graphs or is_launch_bound(self.anatomy, layout.row.input_ids.shape[1])):
-            graphs = None
-        # With graphs, every gradient has a lasting buffer and no hooks.
-        head = self._head(adds_to_grad=graphs is not None)
-
-        def forward(row: PackedRow = layout.row) -> Any:
-            compiler = self._compiler if self._in_micro_step else None
-            return run_packed(model, self.anatomy, row, compiler=compiler, router_logits=router_logits)
-
-        def score(projection: Projection, hidden: Tensor) -> list[TokenScores]:
-            return head.score_sources(projection, hidden.flatten(0, -2), groups, layout.sources, detail)
-
-        def decoder(row: PackedRow) -> Tensor:
-            states: list[Tensor] = []
-
-            def keep(projection: Projection, hidden: Tensor) -> Tensor:
-                self._projection = projection
-                states.append(hidden)
-                return hidden.new_zeros(*hidden.shape[:-1], 1)
-
-            with self._role(), tapped_head(self.anatomy, keep):
-                forward(row)
-            return states.pop().squeeze(0)
-
-        if graphs is not None:
-            hidden = graphs.run(decoder, layout.row)
-            return score(self._projection, hidden), None
+        self, model: nn.Module, layout: Layout, detail: Detail, router_logits: bool
+    ) -> tuple[TokenScores, tuple[Tensor, ...] | None, Any]:
+        packing, targets, head = layout.packing, layout.sequences.targets, self._head()
+        assert packing is not None
+        if (decoded := self._replay(model, packing.tree, router_logits)) is not None:
+            hidden, *routers = decoded.outputs
+            # cuBLAS takes a millisecond to choose a kernel for a shape that it hasn't met.
+            sources, filled = (
+                nn.functional.pad(each, (0, -len(each) % _HEAD_ROWS)) for each in (packing.sources, targets)
+            )
+            scores = head.score(decoded.projection, hidden.index_select(0, sources), filled, detail)
+            return scores.map(lambda each: each[: len(targets)]), tuple(routers), None
+        options = self._options(len(packing.tree), packed=True)
+        if self.set_up.progress_bars and len(packing.tree) > _LONG_PASS:
+            progress = Progress(len(packing.tree), len(self.anatomy.layers), torch.is_grad_enabled())
+            options = replace(options, progress=progress)
+        forward = partial(run_packed, model, self.anatomy, packing.tree, options, router_logits=router_logits)
         with self._role():
-            return head.during(forward, score)
+            scores, output = head.during(forward, packing.pick, targets, detail)
+        return scores, getattr(output, "router_logits", None), output
 
-    def _head(self, adds_to_grad: bool = False) -> FusedHead:
-        assert self.findings.recipe is not None
+    def _replay(self, model: nn.Module, tree: TokenTree, router_logits: bool) -> Decoded | None:
+        graphs = self.graphs if self._in_step else None
+        if graphs is None or not graphs.serves(len(tree)):
+            return None
+        if graphs.lacks(torch.is_grad_enabled()):
+            try:
+                graphs.capture(partial(self._decode, model, router_logits), tree, warm_up_all=self.plan.compile)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._fall_back(GRAPHS, f"capturing failed: {describe(error)}")
+                return None
+        return graphs.run(tree)
+
+    def _decode(
+        self, model: nn.Module, router_logits: bool, tree: TokenTree, sink: GradientSink, captured: bool
+    ) -> Decoded:
+        """The forward pass up to the head."""
+        calls: list[tuple[Projection, Tensor]] = []
+
+        def replacement(projection: Projection, hidden: Tensor) -> Tensor:
+            calls.append((projection, hidden.squeeze(0)))
+            return hidden.new_zeros(*hidden.shape[:-1], 1)
+
+        options = replace(self._options(len(tree), packed=True, in_graph=True), sink=sink, captured=captured)
+        with self._role(), tapped_head(self.anatomy, replacement):
+            output = run_packed(model, self.anatomy, replace(tree, segments=()), options, router_logits=router_logits)
+        projection, hidden = calls.pop()
+        return Decoded(projection, [hidden, *(router_logits and output.router_logits or ())])
+
+    def _options(self, tokens: int, packed: bool, in_graph: bool = False) -> LayerOptions:
+        # Compiled code gets neither tiles nor the attention of long segments.
+        compiler = self._compiler if self._in_step and self.plan.compile and tokens <= _LONG_PASS else None
+        if not torch.is_grad_enabled():
+            return LayerOptions(compiler=compiler)
+        if self.set_up.sharded and self.budget is not None:
+            tokens = int(self._processes.most(tokens))
+        saving = self.saving(tokens, packed, in_graph)
+        if self.budget is not None and not self.budget.fits(tokens, saving):
+            remedy = "Raise it" if self._checkpoints() else "Raise it, or set gradient_checkpointing=True"
+            warnings.warn(
+                f"A pass that can't be split needs more than the activation budget, and runs all the same. {remedy}.",
+                stacklevel=1,
+            )
+        compiler = None if saving.offloaded or saving.tile_tokens else compiler
+        return LayerOptions(saving, dict(islice(self._checkpoints().items(), saving.recomputed)), compiler, self._sink)
+
+    def _checkpoints(self) -> dict[nn.Module, Any]:
+        """The layers that may be recomputed, each with the function that the user chose for it."""
+        found = ((layer, checkpoint_function(layer)) for layer in self.anatomy.layers if layer.training)
+        return {layer: function for layer, function in found if function is not None}
+
+    def _head(self) -> FusedHead:
+        assert self.checked.recipe is not None
         workspace_mib = self.request.workspace_mib
-        if workspace_mib is None and self.plan.cuda_graphs:
-            # Graphs keep every gradient's buffer, in the memory that a trained head would otherwise find free.
+        if workspace_mib is None and (self._sink is not None or self.plan.cuda_graphs):
+            # Gradients that last from pass to pass take the memory that a trained head would otherwise find free.
             workspace_mib = default_workspace(0) / MIB
-        return FusedHead(self.anatomy, self.findings.recipe, workspace_mib, adds_to_grad)
-
-    def _known_beforehand(self) -> Findings:
-        if not self.request.fused:
-            return Findings(head_objection="use_fused_loss=False")
-        return Findings(packing_objection=packing_hazard(self.anatomy, self.run.max_width))
+        return FusedHead(self.anatomy, self.checked.recipe, workspace_mib, adds_to_grad=self._sink is not None)
 
     def _fall_back(self, feature: str, reason: str) -> None:
         warnings.warn(f"Training goes on without {LABELS[feature]}: {reason}", stacklevel=2)
         self.plan = switch_off(self.plan, feature, reason)
-        if feature == "cuda_graphs":
-            self.graphs = None
+        if feature == GRAPHS:
+            self.drop_graphs()

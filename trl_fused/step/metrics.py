@@ -1,63 +1,66 @@
-"""Logged means, kept as sums and counts on the device and read once for each log."""
+"""Logged means. Their parts stay on the device, and are added up and read once for each log."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from transformers import TrainerCallback
 
 from trl_fused.batch import to_device
+from trl_fused.compat.devices import widest_float
+
+_MOST_PARTS = 4096
 
 
-def sum_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+class _Part(NamedTuple):
+    name: str
+    values: Tensor  # to be summed
+    items: int
 
 
 class Means:
-    """Every process must add the same names in the same order, with no values where it has none."""
+    """Every process must add the same names, with no values where it has none."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._totals: dict[str, tuple[Tensor, Tensor | int]] = {}
+        self._parts: list[_Part] = []
+        self.tokens = 0  # of the real examples; whoever reads this resets it
 
-    def add(self, name: str, values: Tensor, where: Tensor | None = None, count: int | None = None) -> None:
-        """Counts each of the values, or those `where` the mask is set, or takes them as sums of `count` items."""
-        values = values.detach() if where is None else torch.where(where, values.detach(), 0)
-        total = values.sum(dtype=sum_dtype(values.device))
-        items = count if count is not None else values.numel() if where is None else where.sum()
-        before = self._totals.get(name)
-        self._totals[name] = (total, items) if before is None else (before[0] + total, before[1] + items)
+    def add(self, name: str, values: Tensor, count: int | None = None) -> None:
+        """Counts each of the values, or takes them as sums of `count` items."""
+        self._parts.append(_Part(name, values.detach(), values.numel() if count is None else count))
+
+    def add_mean(self, name: str, mean: Tensor, count: int) -> None:
+        self.add(name, mean.detach() * count if count else mean.new_zeros(()), count)
+
+    def mark(self) -> tuple[int, int]:
+        """A point to go back to, if passes have to be run again."""
+        if len(self._parts) > _MOST_PARTS:
+            self._parts = self._totals()
+        return len(self._parts), self.tokens
+
+    def go_back(self, mark: tuple[int, int]) -> None:
+        self._parts, self.tokens = self._parts[: mark[0]], mark[1]
 
     def pop(self) -> dict[str, float]:
         """The means over all processes since the last call. A name with nothing counted is left out."""
-        totals, self._totals = self._totals, {}
+        totals, self._parts = self._totals(), []
         if not totals:
             return {}
-        device = self._accelerator.device
-        parts = [
-            to_device(torch.as_tensor(part), device).to(sum_dtype(device)) for pair in totals.values() for part in pair
+        sums = torch.stack([part.values for part in totals])
+        counts = to_device(torch.tensor([part.items for part in totals], dtype=sums.dtype), sums.device)
+        pairs = self._accelerator.reduce(torch.stack([sums, counts], 1), "sum").tolist()
+        return {part.name: total / count for part, (total, count) in zip(totals, pairs, strict=True) if count}
+
+    def _totals(self) -> list[_Part]:
+        device, named = self._accelerator.device, dict[str, list[_Part]]()
+        for part in self._parts:
+            named.setdefault(part.name, []).append(part)
+        return [
+            _Part(
+                name,
+                torch.cat([part.values.flatten().to(device) for part in parts]).sum(dtype=widest_float(device)),
+                sum(part.items for part in parts),
+            )
+            for name, parts in named.items()
         ]
-        pairs = self._accelerator.reduce(torch.stack(parts), "sum").view(-1, 2).tolist()
-        return {name: total / count for name, (total, count) in zip(totals, pairs, strict=True) if count}
-
-
-class NanFilter(TrainerCallback):
-    """Stands in for `logging_nan_inf_filter`, whose own test makes the host wait for every micro-step's loss."""
-
-    def __init__(self) -> None:
-        self._standing_in = False
-
-    def apply(self, trainer: Any, loss: Tensor) -> Tensor:
-        """Replaces a loss that isn't finite by the mean since the last log, and disarms the loop's test for it."""
-        if not trainer.args.logging_nan_inf_filter:
-            return loss
-        trainer.args.logging_nan_inf_filter, self._standing_in = False, True
-        steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
-        return torch.where(loss.isfinite(), loss, trainer._tr_loss / steps)
-
-    def on_substep_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if self._standing_in:
-            args.logging_nan_inf_filter, self._standing_in = True, False
-
-    on_pre_optimizer_step = on_substep_end

@@ -1,4 +1,4 @@
-"""Batches that carry their scoring inputs from the collator, on the CPU, to the step."""
+"""Batches that carry their examples from the collator, on the CPU, to the step."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,58 +7,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_fused.batch import ScoringInputs, to_device
+from trl_fused.batch import Examples, Layout, to_device
+from trl_fused.compat.modules import edits_of
 
-Reader = Callable[[Mapping[str, Any]], ScoringInputs]
+Reader = Callable[[Mapping[str, Any]], Examples]
 
 
 class Batch(dict[str, Any]):
-    """What TRL's collator returned, with the scoring inputs derived from it."""
+    """What TRL's collator returned, with the examples read from it. That of a pass has only its examples."""
 
-    inputs: ScoringInputs | None = None
-    real_examples: int | None = None  # accelerate fills the last batches of several processes with repeated rows
+    examples: Examples | None = None
+    layout: Layout | None = None  # made once, for the policy and the reference
+    repeats = 0  # accelerate fills the last batches of several processes with repeated rows
     _stamp: list[tuple[Tensor, int]] | None = None
+
+    @staticmethod
+    def of(examples: Examples) -> "Batch":
+        batch = Batch()
+        batch.examples, batch.repeats = examples, examples.repeats
+        return batch
 
     def to(self, device: torch.device | str, non_blocking: bool = True) -> "Batch":
         """Called by accelerate's data loader."""
         moved = Batch(to_device(dict(self), device))
-        moved.inputs, moved.real_examples = to_device(self.inputs, device), self.real_examples
-        moved._stamp = moved._tensors()
+        moved.examples, moved.repeats, moved._stamp = self.examples, self.repeats, moved._tensors()
         return moved
 
-    def current_inputs(self) -> ScoringInputs | None:
-        """None if the batch was edited after they were derived."""
-        then, now = (
-            [(id(tensor), version) for tensor, version in each or ()] for each in (self._stamp, self._tensors())
-        )
-        return self.inputs if self._stamp is None or then == now else None
+    def was_edited(self) -> bool:
+        """Since its examples were read."""
+        then, now = ([(id(tensor), edits) for tensor, edits in each or ()] for each in (self._stamp, self._tensors()))
+        return self._stamp is not None and then != now
 
     def _tensors(self) -> list[tuple[Tensor, int]]:
-        return [(item, 0 if item.is_inference() else item._version) for item in self.values() if torch.is_tensor(item)]
-
-
-@dataclass(frozen=True)
-class InputBuilder:
-    """Derives scoring inputs from a collated batch. Data loader workers get a copy of it."""
-
-    read: Reader
-    input_size: int | None
-    output_size: int | None
-    packed: bool
-    min_bucket: int | None  # None leaves token counts as they are
-
-    def __call__(self, batch: Mapping[str, Any]) -> ScoringInputs:
-        inputs = self.read(batch)
-        inputs.check_ids(self.input_size, self.output_size)
-        return inputs.packed(self.min_bucket) if self.packed else inputs
+        return [(item, edits_of(item)) for item in self.values() if torch.is_tensor(item)]
 
 
 @dataclass(frozen=True)
 class BatchCollator:
+    """Data loader workers get a copy of it."""
+
     collate: Callable[[list[Any]], Mapping[str, Any]]
-    build: InputBuilder
+    read: Reader
 
     def __call__(self, rows: list[Any]) -> Batch:
         batch = Batch(self.collate(rows))
-        batch.inputs = self.build(batch)
+        batch.examples = self.read(batch)
         return batch

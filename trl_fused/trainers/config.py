@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trl_fused.plan.planner import Request
+from trl_fused.plan.facts import Request
 
 if TYPE_CHECKING:
     Switch = bool | str
@@ -13,7 +13,8 @@ else:
     Switch = Size = str
 
 _SWITCHES = ("packing", "cuda_graphs", "compile")
-OVERRIDES = (*(f"fused_{name}" for name in _SWITCHES), "fused_workspace_mib")
+_SIZES = ("workspace_mib", "activation_mib")
+OVERRIDES = tuple(f"fused_{name}" for name in (*_SWITCHES, *_SIZES))
 
 
 def _auto(help: str) -> Any:
@@ -30,6 +31,7 @@ class FusedFields:
     fused_cuda_graphs: Switch = _auto("auto, true or false: replay the decoder from CUDA graphs.")
     fused_compile: Switch = _auto("auto, true or false: compile the decoder layers. Auto does so in long runs.")
     fused_workspace_mib: Size = _auto("auto, or the scratch memory of the fused head in MiB; inf lifts the bound.")
+    fused_activation_mib: Size = _auto("auto, or the most that a step's activations may take in MiB; inf lifts it.")
 
     def __post_init__(self) -> None:
         read_request(self)
@@ -40,9 +42,12 @@ def read_request(args: Any) -> Request:
     """Also takes TRL's own configs, which ask for nothing fused."""
     if not isinstance(args, FusedFields):
         return Request(fused=False)
-    switches = {name: _read_switch(f"fused_{name}", getattr(args, f"fused_{name}")) for name in _SWITCHES}
-    request = Request(args.use_fused_loss, workspace_mib=_read_size(args.fused_workspace_mib), **switches)
-    forced = [f"fused_{name}" for name in (*_SWITCHES, "workspace_mib") if getattr(request, name)]
+    switches: dict[str, Any] = {
+        name: _read_switch(f"fused_{name}", getattr(args, f"fused_{name}")) for name in _SWITCHES
+    }
+    sizes: dict[str, Any] = {name: _read_size(f"fused_{name}", getattr(args, f"fused_{name}")) for name in _SIZES}
+    request = Request(args.use_fused_loss, **switches, **sizes)
+    forced = [f"fused_{name}" for name in (*_SWITCHES, *_SIZES) if getattr(request, name)]
     if forced and not request.fused:
         raise ValueError(f"{forced[0]} only applies with use_fused_loss=True. Set that, or leave it at 'auto'.")
     if request.fused and getattr(args, "torch_compile", False):
@@ -57,7 +62,7 @@ def _read_switch(name: str, value: object) -> bool | None:
     return meanings[str(value).lower()]
 
 
-def _read_size(value: Any) -> float | None:
+def _read_size(name: str, value: Any) -> float | None:
     if value == "auto":
         return None
     try:
@@ -65,4 +70,4 @@ def _read_size(value: Any) -> float | None:
             return float(value)
     except (TypeError, ValueError):
         pass
-    raise ValueError(f"fused_workspace_mib is {value!r}; it must be 'auto' or a positive number of MiB.")
+    raise ValueError(f"{name} is {value!r}; it must be 'auto' or a positive number of MiB.")

@@ -8,17 +8,16 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from trl_fused.batch import ScoringInputs, Sequences
+from trl_fused.batch import Examples, Layout
+from trl_fused.compat.patching import replaced
 from trl_fused.kernels.head import Detail
 from trl_fused.objectives import DPOObjective
 from trl_fused.objectives.terms import halves
-from trl_fused.runtime.scorer import Scored
+from trl_fused.step.losses import SIDES, Forward, Losses, dpo_losses
 from trl_fused.step.metrics import Means
-from trl_fused.step.step import Losses, Step, log_pairs
 from trl_fused.trainers.config import FusedFields
-from trl_fused.trainers.reference import ReferenceTrainer, read_sequences
-
-_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
+from trl_fused.trainers.reference import ReferenceTrainer, read_precomputed, read_sequences
+from trl_fused.trainers.set_up import is_overridden
 
 
 @dataclass
@@ -26,11 +25,11 @@ class DPOConfig(FusedFields, trl.DPOConfig):
     """TRL's `DPOConfig`, with `use_fused_loss` and its overrides."""
 
 
-def _read_pairs(batch: Mapping[str, Any]) -> ScoringInputs:
+def _read_pairs(batch: Mapping[str, Any]) -> Examples:
     sequences = read_sequences(batch)
     if len(sequences.lengths) % 2:
         raise ValueError(f"The batch has {len(sequences.lengths)} rows; it needs a chosen half and a rejected half.")
-    return ScoringInputs([sequences])
+    return Examples(sequences, columns=read_precomputed(batch))
 
 
 class DPOTrainer(ReferenceTrainer, trl.DPOTrainer):
@@ -39,6 +38,26 @@ class DPOTrainer(ReferenceTrainer, trl.DPOTrainer):
     _trl_class = trl.DPOTrainer
     _config_class = DPOConfig
     _read = _read_pairs
+    _columns = ("ref_chosen_logps", "ref_rejected_logps")
+    _lengths: Tensor | None = None  # of the answers that `dpo_loss` is being called on
+
+    def dpo_loss(
+        self, chosen_logps: Tensor, rejected_logps: Tensor, ref_chosen_logps: Tensor, ref_rejected_logps: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The losses, the chosen rewards and the rejected rewards of one batch; all seven are [B].
+
+        An "sft" term and the weights of `use_weighting` are applied afterwards.
+        """
+        logps, ref_logps = torch.cat([chosen_logps, rejected_logps]), torch.cat([ref_chosen_logps, ref_rejected_logps])
+        losses, rewards = self._objective().contrast(logps, ref_logps, self._lengths)
+        return losses, *halves(rewards)
+
+    def compute_ref_log_probs(self, model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor | None, ...]:
+        if is_overridden(self, "concatenated_forward"):
+            forward = self._forward_as_reference(model, inputs)
+            return tuple(forward[f"{side}_logps"] for side in SIDES)
+        self._refresh_plan()
+        return tuple(self._score_reference(model, self._layout(inputs)))
 
     def _objective(self) -> DPOObjective:
         # Read at every step, as in TRL, so that a callback can change beta.
@@ -57,22 +76,29 @@ class DPOTrainer(ReferenceTrainer, trl.DPOTrainer):
     def _set_up_objective(self) -> None:
         self._objective().warn_of_unused_settings()
 
-    def _sequence_logps(self, token_logps: Tensor, sequences: Sequences) -> Tensor:
-        return self._objective().sequence_logps(token_logps, sequences.loss_mask)
+    def _batch_objective(self) -> str | None:
+        own = "an overridden dpo_loss" if is_overridden(self, "dpo_loss") else None
+        return own or self._objective().batch_term or super()._batch_objective()
 
-    def _reference_columns(self, scored: Scored, step: Step) -> dict[str, Tensor]:
-        return dict(zip(_COLUMNS, halves(self._sequence_logps(scored.groups[0].logps, step.sequences)), strict=True))
+    def _detail(self) -> Detail:
+        return Detail.COLLISION if self.use_weighting else Detail.METRICS
 
-    def _losses(self, model: nn.Module, step: Step, means: Means) -> tuple[Losses, Scored]:
-        scored, reference = self._score_both(model, step, Detail.COLLISION if self.use_weighting else Detail.METRICS)
-        scores, mask = scored.groups[0].map(step.real), step.real(step.sequences.loss_mask)
-        ref_logps = step.real(torch.cat([reference[column] for column in _COLUMNS]).to(mask.device))
-        lengths = step.real(step.sequences.completion_mask).sum(1)
-        terms = self._objective()(scores.logps, mask, ref_logps, lengths, scores.log_collision)
+    def _logps_settings(self) -> object:
+        return self.ld_alpha
 
-        assert scores.entropy is not None and scores.is_top1 is not None
-        self._count_tokens(step)
-        means.add("entropy", scores.entropy, mask)
-        means.add("mean_token_accuracy", halves(scores.is_top1)[0], count=step.chosen_tokens)
-        log_pairs(means, terms, scores, mask)
-        return Losses(terms.per_pair, terms.per_token), scored
+    def _sum_logps(self, token_logps: Tensor, layout: Layout) -> Tensor:
+        return self._objective().sequence_logps(token_logps, layout.sequences.loss_mask)
+
+    def _losses(self, model: nn.Module, batch: Mapping[str, Any], means: Means) -> tuple[Losses, Forward]:
+        layout = self._layout(batch)
+        reference, forward = self._models.side_by_side(
+            lambda: self._reference_logps(batch), lambda: self.concatenated_forward(model, batch)
+        )
+        lengths = layout.sequences.completion_mask.sum(1).view(2, -1).to(forward["chosen_logps"].device)
+
+        def dpo_loss(part: slice, *logps: Tensor) -> tuple[Tensor, ...]:
+            with replaced(self, "_lengths", lengths[:, part].flatten()):
+                return self.dpo_loss(*logps)
+
+        parts = self._parts(layout.examples)
+        return dpo_losses(forward, reference, layout.examples, parts, self._objective(), dpo_loss, means), forward

@@ -3,9 +3,16 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
 from trl.experimental import orpo
 
 from trl_fused.objectives import ORPOObjective
+from trl_fused.objectives.orpo import log_odds_gap
+from trl_fused.objectives.terms import halves
+from trl_fused.step.losses import one_each
+from trl_fused.step.metrics import Means
 from trl_fused.trainers.config import FusedFields
 from trl_fused.trainers.reference_free import ReferenceFreeTrainer, read_labelled_pairs
 
@@ -20,6 +27,20 @@ class ORPOTrainer(ReferenceFreeTrainer, orpo.ORPOTrainer):
 
     # TRL's NLL term covers the prompt too.
     _read = staticmethod(partial(read_labelled_pairs, score_chosen_prompt=True))
+    _objective_method = "odds_ratio_loss"
+
+    def odds_ratio_loss(self, policy_chosen_logps: Tensor, policy_rejected_logps: Tensor) -> tuple[Tensor, ...]:
+        """As in TRL: [B] terms that are *subtracted* from the loss, the two [B] rewards, and two means to log."""
+        logps = torch.cat([policy_chosen_logps, policy_rejected_logps]).float()
+        gap = log_odds_gap(logps)
+        log_ratio = logsigmoid(gap)
+        return self.beta * log_ratio, *halves(self.beta * logps.detach()), log_ratio.mean(), gap.mean()
+
+    def _pair_losses(self, logps: list[Tensor], part: slice, means: Means) -> tuple[Tensor, ...]:
+        gains, chosen_rewards, rejected_rewards, *logged = self.odds_ratio_loss(*logps)
+        for name, mean in zip(("log_odds_ratio", "log_odds_chosen"), logged, strict=True):
+            means.add_mean(name, mean, part.stop - part.start)
+        return -one_each(gains, part, "odds_ratio_loss"), chosen_rewards, rejected_rewards
 
     def _objective(self) -> ORPOObjective:
         return ORPOObjective(self.beta)

@@ -1,39 +1,39 @@
 """What CPO and ORPO share: no reference model, and the shape of their TRL parents."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from trl_fused.batch import ScoringInputs, Sequences, build_sequences, pad_to
+from trl_fused.batch import Examples, Layout, build_sequences, pad_to, to_device
 from trl_fused.batch.sequences import IGNORE_INDEX
-from trl_fused.kernels.head import Detail
 from trl_fused.objectives import CPOObjective, ORPOObjective
-from trl_fused.objectives.terms import halves
 from trl_fused.runtime.scorer import Scored
+from trl_fused.step.losses import SIDES, Forward, Losses, log_logits, log_pairs, needed
 from trl_fused.step.metrics import Means
-from trl_fused.step.step import Losses, Step, log_pairs
 from trl_fused.trainers.base import FusedTrainer
+from trl_fused.trainers.checkpoints import Resumable
 from trl_fused.trainers.row_checks import CheckedLabels
+from trl_fused.trainers.set_up import is_overridden
 
-_SIDES = ("chosen", "rejected")
 
-
-def read_labelled_pairs(batch: Mapping[str, Any], score_chosen_prompt: bool = False) -> ScoringInputs:
+def read_labelled_pairs(batch: Mapping[str, Any], score_chosen_prompt: bool = False) -> Examples:
     """From a batch of TRL's CPO or ORPO collator."""
-    width = max(batch[f"{side}_input_ids"].shape[1] for side in _SIDES)
+    width = max(batch[f"{side}_input_ids"].shape[1] for side in SIDES)
     ids, mask, labels = (
-        torch.cat([pad_to(batch[f"{side}_{key}"], width, padding) for side in _SIDES])
+        torch.cat([pad_to(batch[f"{side}_{key}"], width, padding) for side in SIDES])
         for key, padding in (("input_ids", 0), ("attention_mask", 0), ("labels", IGNORE_INDEX))
     )
     chosen = torch.arange(len(ids)) < len(ids) // 2 if score_chosen_prompt else None
-    return ScoringInputs([build_sequences(ids, mask, labels != IGNORE_INDEX, score_prompt=chosen)])
+    return Examples(build_sequences(ids, mask, labels != IGNORE_INDEX, score_prompt=chosen))
 
 
-class ReferenceFreeTrainer(CheckedLabels, FusedTrainer):
+class ReferenceFreeTrainer(CheckedLabels, Resumable, FusedTrainer):
     """An encoder-decoder model takes TRL's own step."""
+
+    _objective_method: ClassVar[str]
 
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         if args is None:
@@ -46,33 +46,49 @@ class ReferenceFreeTrainer(CheckedLabels, FusedTrainer):
     def _objective(self) -> CPOObjective | ORPOObjective:
         raise NotImplementedError
 
-    def _nll(self, token_logps: Tensor) -> Tensor:
-        """What is logged as nll_loss, summed over each chosen sequence."""
-        return -halves(token_logps)[0].sum(1)
+    def _pair_losses(self, logps: list[Tensor], part: slice, means: Means) -> tuple[Tensor, ...]:
+        """Calls the objective method and logs its own metrics. Returns the losses and the two rewards."""
+        raise NotImplementedError
 
-    def _sequence_logps(self, token_logps: Tensor, sequences: Sequences) -> Tensor:
-        terms = self._objective()(token_logps, sequences.loss_mask & sequences.completion_mask)
-        return torch.cat([terms.chosen_logps, terms.rejected_logps])
+    def _nll_weight(self) -> float:
+        return 1.0
 
     def _max_length(self) -> int | None:
         return self.max_length
 
-    def _losses(self, model: nn.Module, step: Step, means: Means) -> tuple[Losses, Scored]:
-        scored = self._policy.score(model, step.inputs, Detail.METRICS, self.aux_loss_enabled)
-        scores = scored.groups[0].map(step.real)
-        mask = step.real(step.sequences.loss_mask & step.sequences.completion_mask)
-        terms = self._objective()(scores.logps, mask)
+    def _batch_objective(self) -> str | None:
+        name = self._objective_method
+        return f"an overridden {name}" if is_overridden(self, name) else None
 
-        log_pairs(means, terms, scores, mask)
-        means.add("nll_loss", self._nll(scores.logps), count=step.chosen_tokens)
-        for side, lengths in zip(_SIDES, halves(mask.sum(1)), strict=True):
-            means.add(f"lengths/{side}", lengths)
-        assert scores.mean_logit is not None
-        self._last_logits = (halves(scores.mean_logit * mask), halves(mask))
-        return Losses(terms.per_pair, terms.per_token), scored
+    def _trains_on_models_router_loss(self) -> bool:
+        return self.aux_loss_enabled
 
-    def _router_loss(self, scored: Scored) -> Tensor | None:
-        return scored.aux_loss if self.aux_loss_enabled else None
+    def _answers(self, layout: Layout) -> Tensor:
+        return layout.sequences.loss_mask & layout.sequences.completion_mask
+
+    def _sum_logps(self, token_logps: Tensor, layout: Layout) -> Tensor:
+        return self._objective().sequence_logps(token_logps, self._answers(layout))
+
+    def _losses(self, model: nn.Module, batch: Mapping[str, Any], means: Means) -> tuple[Losses, Forward]:
+        forward, examples, per_example = self.concatenated_forward(model, batch), self._examples(batch), []
+        for part in self._parts(examples):
+            logps = [forward[f"{side}_logps"][part] for side in SIDES]
+            losses, *rewards = self._pair_losses(logps, part, means)
+            per_example.append(losses)
+            log_pairs(means, logps, rewards)
+        answers = examples.sequences.loss_mask & examples.sequences.completion_mask
+        lengths = answers.sum(1).view(2, -1)[:, : examples.real]
+        log_logits(means, forward, lengths.sum(1).tolist())
+        for side, each in zip(SIDES, to_device(lengths, self.args.device), strict=True):
+            means.add(f"lengths/{side}", each)
+        nll = needed(forward, "chosen_nll")[: examples.real] if self._nll_weight() else None
+        # TRL logs 0 where the term is switched off.
+        means.add("nll_loss", per_example[0].new_zeros(()) if nll is None else nll, count=examples.chosen_tokens)
+        return Losses(torch.cat(per_example), None if nll is None else self._nll_weight() * nll), forward
+
+    def _router_losses(self, scored: Scored, layout: Layout) -> Tensor:
+        assert scored.aux_loss is not None
+        return scored.aux_loss.expand(layout.examples.real)
 
     def _router_weight(self) -> float:
         return self.aux_loss_coef
@@ -80,12 +96,11 @@ class ReferenceFreeTrainer(CheckedLabels, FusedTrainer):
     def get_batch_loss_metrics(self, model: nn.Module, batch: Any, train_eval: str = "train") -> tuple[Tensor, Any]:
         if self.is_encoder_decoder:
             return super().get_batch_loss_metrics(model, batch, train_eval)
-        loss = self._loss(model, batch)
+        loss, forward = self._loss(model, batch)
         if train_eval == "train":
             return loss, {}
         # TRL hands these two to compute_metrics as the batch's predictions.
-        sides = zip(_SIDES, *self._last_logits, strict=True)
-        return loss, {f"eval_logits/{side}": logits.sum() / mask.sum().clamp(min=1) for side, logits, mask in sides}
+        return loss, {f"eval_logits/{side}": forward.get(f"mean_{side}_logits", torch.nan) for side in SIDES}
 
     def store_metrics(self, *args: Any, **kwargs: Any) -> None:
         if self.is_encoder_decoder:

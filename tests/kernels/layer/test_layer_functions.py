@@ -181,3 +181,12 @@ def test_more_than_two_billion_elements():
     torch.testing.assert_close(gated, own_gating(tail, tail, "silu"), **close)
     expected = own_rotary(heads(tail), cos[:, -3:], sin[:, -3:])
     assert torch.equal(functions.Rotate.apply(heads(states), cos, sin, 128)[:, :, -3:], expected)
+
+
+@pytest.mark.parametrize(("dtype", "total_dtype"), DTYPES)
+@pytest.mark.parametrize(("rows", "width"), [(1, 5), (700, 40)])
+def test_rows_are_added_to_a_vector(rows, width, dtype, total_dtype):
+    terms, total = draw(rows, width, dtype=dtype), draw(width, dtype=total_dtype)
+    expected = total.double() + terms.double().sum(0)
+    functions.add_rows(total, terms)
+    torch.testing.assert_close(total, expected.to(total_dtype), rtol=torch.finfo(total_dtype).eps, atol=1e-4)

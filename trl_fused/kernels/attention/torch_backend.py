@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trl_fused.compat.devices import widest_float
 from trl_fused.kernels.attention.types import Gradients, Problem, Visibility, sum_dtype
 
 _QUERIES = 128
@@ -27,8 +28,10 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     tokens, heads, _ = query.shape
     out = query.new_empty(tokens, heads, value.shape[2])
     lse = query.new_empty(heads, tokens, dtype=sum_dtype(query.dtype))
+    # Rounded from float64, a token's result doesn't depend on what else is in the row, so equal models tie exactly.
+    wide = widest_float(query.device) if query.is_cpu else lse.dtype
     with torch.autocast(query.device.type, enabled=False):
-        for chunk in _chunks(problem):
+        for chunk in _chunks(problem, wide):
             peak = chunk.scores.amax(2, keepdim=True)
             weights = chunk.scores.sub_(peak).exp_()
             total = weights.sum(2, keepdim=True)
@@ -47,7 +50,7 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, grad: Tensor) -> Gradie
     query_grad, delta = query.new_empty(query.shape), lse.new_empty(lse.shape)
     key_grad, value_grad = lse.new_zeros(key.shape), lse.new_zeros(value.shape)
     with torch.autocast(query.device.type, enabled=False):
-        for chunk in _chunks(problem):
+        for chunk in _chunks(problem, lse.dtype):
             out_grad = _stacked(grad[chunk.rows], key_heads)
             mean = (out_grad * _stacked(out[chunk.rows], key_heads)).sum(2, keepdim=True)
             score_grad = (out_grad @ chunk.value.mT).sub_(mean)
@@ -62,12 +65,12 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, grad: Tensor) -> Gradie
     return Gradients(query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), delta)
 
 
-def _chunks(problem: Problem) -> Iterator[_Chunk]:
+def _chunks(problem: Problem, dtype: torch.dtype) -> Iterator[_Chunk]:
     tokens, key_heads, _ = problem.key.shape
     for start in range(0, tokens, _QUERIES):
         rows = slice(start, min(start + _QUERIES, tokens))
         columns, visible = _visible(problem.visibility, rows)
-        query = _stacked(problem.query[rows], key_heads) * problem.scale
+        query = _stacked(problem.query[rows], key_heads).to(dtype) * problem.scale
         key, value = (part[columns].to(query.dtype).transpose(0, 1) for part in (problem.key, problem.value))
         scores = query @ key.mT
         if problem.softcap is not None:

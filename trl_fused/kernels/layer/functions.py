@@ -116,6 +116,12 @@ class Gate(torch.autograd.Function):
         return ctx.gating.backward(grad, gate, up, up_grad, None), up_grad, None
 
 
+def add_rows(total: Tensor, rows: Tensor) -> None:
+    """Adds the sum of contiguous `rows` [N, width] to `total` [width]. PyTorch takes several times as long."""
+    (n, width), columns = rows.shape, 32 // rows.itemsize
+    _launch(kernels.add_rows, -(-width // columns), rows, total, n, WIDTH=width, ROWS=512, COLUMNS=columns, num_warps=8)
+
+
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, width: int, dtype: torch.dtype, transposed: bool) -> Tensor:
     _, heads, tokens, size = states.shape
     unit = math.gcd(size, 16)

@@ -185,3 +185,20 @@ def gating_backward(
     tl.store(up_grad + place, upstream * activated, inside)
     if PRODUCT:
         tl.store(product + place, activated * value, inside)
+
+
+@triton.jit(do_not_specialize=["n"])
+def add_rows(
+    rows: tl.tensor,  # [n, WIDTH]
+    total: tl.tensor,  # [WIDTH], added to
+    n: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, n, ROWS):
+        index = first + tl.arange(0, ROWS)[:, None]
+        sums += _load(rows + index.to(tl.int64) * WIDTH + columns[None, :], (index < n) & (columns[None, :] < WIDTH))
+    tl.store(total + columns, _load(total + columns, columns < WIDTH) + tl.sum(sums, 0), columns < WIDTH)

@@ -6,8 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from trl_fused.compat.devices import runs_triton
 from trl_fused.compat.modules import has_gradient_hooks
 from trl_fused.kernels.head.backend import matmul
+
+_MOST_ROWS = 8192  # for the kernel, which doesn't split a column among programs
 
 
 class GradientSink:
@@ -75,7 +78,12 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _add_rows(total: Tensor, rows: Tensor) -> None:
-    total.add_(rows.sum(0, dtype=torch.float32))
+    if runs_triton(rows.device) and rows.is_contiguous() and total.is_contiguous() and len(rows) <= _MOST_ROWS:
+        from trl_fused.kernels.layer.functions import add_rows
+
+        add_rows(total, rows)
+    else:
+        total.add_(rows.sum(0, dtype=torch.float32))
 
 
 def _add_tensor(total: Tensor, term: Tensor) -> None:

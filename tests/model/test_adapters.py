@@ -1,8 +1,11 @@
+import math
+
+import adapters
 import pytest
 import tiny
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig
+from peft import LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
 IDS = torch.tensor([[5, 6, 7, 8]])
 
@@ -53,16 +56,19 @@ def test_fused_trains_as_unfused_and_leaves_an_ordinary_model(case, tmp_path):
 
 
 @pytest.mark.parametrize(("skipped", "head"), [(None, "pytorch"), ([], "module")], ids=["plain head", "quantized head"])
-def test_qlora(skipped, head, tmp_path):
-    pytest.importorskip("bitsandbytes")
+def test_qlora(skipped, head, tmp_path, monkeypatch):
+    modules = pytest.importorskip("bitsandbytes.nn.modules")
+    # As on a CPU with AVX512-BF16, where a pass in evaluation mode would repack the weights for inference.
+    monkeypatch.setattr(modules, "has_avx512bf16", lambda: True)
+    monkeypatch.setattr(modules, "_convert_weight_packed_for_cpu", lambda *args: pytest.fail("repacked"))
     tiny.model(hidden_size=64, intermediate_size=64, head_dim=16, vocab_size=129).save_pretrained(tmp_path / "base")
 
     def build(path):
         quantization = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped
         )
-        arguments = dict(peft_config=lora(), quantization_config=quantization)
-        trainer = tiny.trainer("DPO", path, tmp_path, str(tmp_path / "base"), arguments=arguments)
+        arguments = dict(peft_config=lora(), quantization_config=quantization, eval_dataset=tiny.pairs(4))
+        trainer = tiny.trainer("DPO", path, tmp_path, str(tmp_path / "base"), arguments=arguments, eval_on_start=True)
         # Older releases of TRL make the adapters bf16 even in an fp32 run.
         for parameter in trainer.model.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
@@ -71,4 +77,47 @@ def test_qlora(skipped, head, tmp_path):
     trainer = build("fused")
     assert trainer.model.is_loaded_in_4bit and (trainer.plan.head, trainer.plan.packing) == (head, True)
     tiny.assert_same_run(tiny.outcome(trainer), tiny.outcome(build("unfused")))
-    assert trainer.model.eval().generate(input_ids=IDS, min_new_tokens=2, max_new_tokens=2).shape == (1, 6)
+    assert trainer.model.train().generate(input_ids=IDS, min_new_tokens=2, max_new_tokens=2).shape == (1, 6)
+
+
+PACKED = ["LORA", "IA3", "OFT", "VERA", "LOHA"]
+PADDED = ["LORA with dropout", "LORA, activated", "LOHA with rank dropout", "LOKR with rank dropout", "P_TUNING"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", PACKED + PADDED)
+def test_adapter_method_gives_the_unfused_gradient_with_and_without_recomputation(method, tmp_path):
+    heading, reason = adapters.examine(method, tmp_path)
+    assert heading == ("Packed" if method in PACKED else "Padded batch"), reason
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_two_active_adapters_both_train_against_the_model_as_passed(use_dora, tmp_path):
+    def build(path):
+        policy = get_peft_model(tiny.model(), lora(use_dora=use_dora))
+        policy.add_adapter("other", lora("v_proj"))
+        policy.base_model.set_adapter(["default", "other"])
+        return tiny.trainer("DPO", path, tmp_path, policy, arguments=dict(ref_model=None))
+
+    logs, grads = fused = tiny.outcome(build("fused"))
+    tiny.assert_same_run(fused, tiny.outcome(build("unfused")))
+    assert logs[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and abs(logs[2]["rewards/chosen"]) > 1e-4
+    assert {name.split(".")[-2] for name in grads[-1]} == {"default", "other"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+        dict(trainable_token_indices=list(range(3, 60))),
+    ],
+    ids=["saved embedding", "trainable tokens"],
+)
+def test_tied_model_with_trained_embeddings_is_fused(settings, tmp_path):
+    def build(path):
+        arguments = dict(peft_config=lora(**settings))
+        return tiny.trainer("DPO", path, tmp_path, tiny.model(tie_word_embeddings=True), arguments=arguments)
+
+    trainer = build("fused")
+    assert trainer.plan.packing, trainer.plan
+    tiny.assert_same_run(tiny.outcome(trainer), tiny.outcome(build("unfused")))

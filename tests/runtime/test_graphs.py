@@ -8,15 +8,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from accelerate.state import AcceleratorState
-from datasets import concatenate_datasets
 from peft import LoraConfig, get_peft_model
 
-from trl_fused.batch import packing
 from trl_fused.model.anatomy import Anatomy
-from trl_fused.plan import planner
+from trl_fused.plan import planner, sizing
+from trl_fused.plan.facts import Facts, Findings, Request, SetUp, Workload
 from trl_fused.runtime import compiler, graphs
-from trl_fused.runtime.check import Findings
 
 EVERYTHING = dict(fused_cuda_graphs=True, fused_compile=True)
 
@@ -32,16 +29,7 @@ class Bench:
         return tiny.trainer(method, path, self.folder, policy, rows, **defaults | settings)
 
     def assert_same(self, actual, expected):
-        if not self.gpu:
-            return tiny.assert_same_run(actual, expected)
-        # bf16 noise is a few percent of a gradient. A stale or doubled one is off by its whole size.
-        for entry, expected_entry in zip(actual[0], expected[0], strict=True):
-            for key in expected_entry.keys() & {"loss", "eval_loss", "logps/chosen", "grad_norm"}:
-                assert entry[key] == pytest.approx(expected_entry[key], rel=0.05), key
-        for step, expected_step in zip(actual[1], expected[1], strict=True):
-            assert step.keys() == expected_step.keys()
-            ours, theirs = (torch.cat([grad.flatten() for grad in each.values()]) for each in (step, expected_step))
-            assert (ours - theirs).norm() < 0.08 * theirs.norm()
+        (tiny.assert_close_in_bf16 if self.gpu else tiny.assert_same_run)(actual, expected)
 
     def compare(self, method, overrides, make=dict, **settings):
         fast = self.trainer(method, "fused", **make(), **settings, **overrides)
@@ -62,11 +50,12 @@ def bench(request, tmp_path, monkeypatch):
     monkeypatch.setattr(graphs._Replay, "forward", staticmethod(counted))
     if not bench.gpu:
         emulation.emulate_gpu(monkeypatch)
-    # These runs are short, but should meet the several buckets of a long one.
-    monkeypatch.setattr(planner, "_MIN_STEPS_FOR_MANY_GRAPHS", 0)
-    AcceleratorState._reset_state(reset_partial_state=True)
+    # These steps are small, but should be cut into several passes of several sizes.
+    monkeypatch.setattr(sizing, "_FEW_SIZES", (8, 12, 16))
+    monkeypatch.setattr(sizing, "_FILLS_THE_GPU", 128)
+    tiny.reset_accelerate()
     yield bench
-    AcceleratorState._reset_state(reset_partial_state=True)
+    tiny.reset_accelerate()
 
 
 def lora(**settings):
@@ -102,7 +91,8 @@ def with_tied_head_and_window():
             with_evaluation,
             dict(eval_strategy="steps", eval_steps=2, sync_ref_model=True, ref_model_sync_steps=2),
         ),
-        ("KTO", dict, {}),
+        ("DPO", dict, dict(loss_type="aot", gradient_accumulation_steps=2, max_steps=5)),
+        ("KTO", dict, dict(gradient_accumulation_steps=2, max_steps=5)),
         ("ORPO", dict, {}),
     ],
 )
@@ -126,93 +116,67 @@ def test_resumed_run_with_graphs_goes_on_as_the_unbroken_one(bench):
     bench.assert_same((resumed_logs[:-1], resumed_grads), (logs[:-1], grads[2:]))
 
 
-def most_graphs(trainer):
-    counts = []
+@pytest.mark.parametrize("compiled", [False, True])
+def test_graphs_that_recompute_give_the_unfused_run(bench, compiled):
+    fast = bench.trainer("DPO", "fused", fused_activation_mib=0.25, fused_cuda_graphs=True, fused_compile=compiled)
+    assert "recomputes nothing" not in str(fast.plan)
+    bench.assert_same(tiny.outcome(fast), tiny.outcome(bench.trainer("DPO", "unfused")))
+    assert bench.replays > 4 and fast.plan.cuda_graphs and fast.plan.compile == compiled
 
-    class Count(transformers.TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            counts.append(len(trainer._policy.graphs))
 
-    trainer.add_callback(Count())
+def test_overridden_compute_loss_gets_graphs_too(bench):
+    def build(path):
+        trainer = bench.trainer("KTO", path, gradient_accumulation_steps=2, max_steps=5)
+        compute = trainer.compute_loss
+        trainer.compute_loss = lambda *args, **kwargs: 2 * compute(*args, **kwargs)
+        return trainer
+
+    fast = build("fused")
+    bench.assert_same(tiny.outcome(fast), tiny.outcome(build("unfused")))
+    assert bench.replays > 4 and not fast.plan.passes
+
+
+@pytest.mark.parametrize("method", ["DPO", "KTO"])
+def test_every_graph_is_captured_in_the_second_step(bench, method, monkeypatch):
+    trainer, steps, capture = bench.trainer(method, "fused", max_steps=12), [], graphs.DecoderGraphs._capture
+
+    def noted(*args):
+        steps.append(trainer.state.global_step)
+        return capture(*args)
+
+    monkeypatch.setattr(graphs.DecoderGraphs, "_capture", noted)
     trainer.train()
-    return max(counts)
+    assert len(steps) > 3 and set(steps) == {1} and bench.replays > 12
 
 
-def test_number_of_graphs_is_bounded(bench, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
-    trainer = bench.trainer("DPO", "fused", fused_cuda_graphs=True, per_device_train_batch_size=3, max_steps=14)
-    assert most_graphs(trainer) == 1
+def plan_for(bench, model, **workload):
+    set_up = SetUp(torch.device("cuda" if bench.gpu else "cpu"))
+    return planner.make_plan(Facts(Request(), set_up, Workload(**workload), Anatomy(model), Findings("triton")))
 
 
-@pytest.mark.parametrize("short", [True, False])
-def test_short_run_fills_its_batches_up_to_one_graph(bench, monkeypatch, short):
-    monkeypatch.setattr(planner, "_MIN_STEPS_FOR_MANY_GRAPHS", 9 if short else 8)
-    monkeypatch.setattr(packing, "_FILLER_SEGMENT", 50)
-    rows = concatenate_datasets([tiny.pairs(2, longest=200), tiny.pairs(2)])
-    settings = dict(rows=rows, per_device_train_batch_size=1, train_sampling_strategy="sequential")
-    trainer = bench.trainer("DPO", "fused", **settings)
-    assert (most_graphs(trainer) == 1) == short and (bench.replays == 14) == short
-    bench.assert_same(*(tiny.outcome(bench.trainer("DPO", path, **settings)) for path in ("fused", "unfused")))
+def test_auto_takes_graphs_for_ten_steps_of_a_small_models_longest_pairs(bench):
+    with torch.device("meta"):
+        small, large = (tiny.model(hidden_size=size) for size in (896, 4096))
+    assert plan_for(bench, small, steps=10, longest_example=16_384).cuda_graphs
+    assert not plan_for(bench, large, steps=10, longest_example=16_384).cuda_graphs
 
 
-def test_auto_find_batch_size_can_shrink_a_short_runs_batches(bench, monkeypatch):
-    monkeypatch.setattr(planner, "_MIN_STEPS_FOR_MANY_GRAPHS", 200)
+def test_auto_compiles_only_what_the_kernels_do_not_cover(bench):
+    def compiles(model, steps):
+        return plan_for(bench, model, steps=steps, step_tokens=2**20).compile
 
-    def small_device(module, inputs):
-        if inputs[0].numel() > 128:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    trainer = bench.trainer("DPO", "fused", auto_find_batch_size=True)
-    trainer.model.get_input_embeddings().register_forward_pre_hook(small_device)
-    trainer.train()
-    assert trainer.state.global_step == 8 and trainer.state.train_batch_size < 4 and trainer.plan.cuda_graphs
-
-
-def test_auto_takes_graphs_for_ten_steps_of_a_small_models_fullest_batches(bench):
-    def graphs_wanted(hidden_size):
-        with torch.device("meta"):
-            anatomy = Anatomy(tiny.model(hidden_size=hidden_size))
-        run = planner.Run(torch.device("cuda" if bench.gpu else "cpu"), micro_steps=10, batch_tokens=[16 * 1024])
-        return "cuda_graphs" not in planner.make_plan(planner.Request(), run, anatomy, Findings()).reasons
-
-    assert graphs_wanted(896) and not graphs_wanted(4096)
-
-
-def test_auto_waits_longer_to_compile_layers_that_the_kernels_cover(bench):
-    def compiles(model, micro_steps):
-        run = planner.Run(torch.device("cuda" if bench.gpu else "cpu"), micro_steps=micro_steps, batch_tokens=[2**20])
-        return planner.make_plan(planner.Request(), run, Anatomy(model), Findings()).compile
-
-    assert compiles(tiny.model(), 20_000) and not compiles(tiny.model(), 5_000)
-    assert compiles(tiny.model("gemma"), 5_000) and compiles(get_peft_model(tiny.model(), lora()), 5_000)
-
-
-def test_compiled_layers_keep_no_more_for_the_backward_pass_than_uncompiled_ones(bench):
-    def saved_activations(compiled):
-        trainer = bench.trainer("DPO", "fused", fused_compile=compiled, fused_cuda_graphs=False, max_steps=1)
-        tensors = []
-
-        def keep(tensor):
-            tensors.append(tensor)
-            return tensor
-
-        trainer.train()
-        batch = next(iter(trainer.get_train_dataloader()))
-        with trainer._policy.micro_step(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            trainer._policy.score(trainer.model.train(), batch.inputs)
-        tokens = batch.inputs.layout.row.input_ids.shape[1]
-        # The rotary tables are shared by all layers, and narrower than a layer's keys.
-        wide = (each for each in tensors if each.is_floating_point() and each.numel() > tokens * 16)
-        return sum(
-            {each.data_ptr(): each.numel() for each in wide if not isinstance(each, torch.nn.Parameter)}.values()
-        )
-
-    assert 0 < saved_activations(True) <= saved_activations(False)
+    assert not compiles(tiny.model(), 10**6) and not compiles(get_peft_model(tiny.model(), lora()), 10**6)
+    assert compiles(tiny.model("phi"), 5_000) and not compiles(tiny.model("phi"), 1_000)
+    assert compiles(get_peft_model(tiny.model(), lora(use_dora=True)), 5_000)
 
 
 def test_failed_capture_falls_back_with_a_warning(bench):
+    def waits_in_later_steps(module, inputs, output):
+        if trainer.state.global_step:
+            output.sum().item()
+
     trainer = bench.trainer("DPO", "fused", fused_cuda_graphs=True)
-    trainer.model.model.norm.register_forward_hook(lambda module, inputs, output: output.sum().item() and None)
+    trainer.model.model.norm.register_forward_hook(waits_in_later_steps)
     with pytest.warns(UserWarning, match="without CUDA graphs: capturing failed"):
         actual = tiny.outcome(trainer)
     assert "capturing failed" in trainer.plan.reasons["cuda_graphs"]
@@ -233,18 +197,14 @@ def test_failed_compile_falls_back_with_a_warning(bench, monkeypatch):
 
 
 def test_auto_spends_start_up_time_only_on_long_runs(bench):
-    short, long = (bench.trainer("DPO", "fused", max_steps=steps).plan for steps in (4, 10**9))
+    short, long = (bench.trainer("DPO", "fused", tiny.model("phi"), max_steps=steps).plan for steps in (4, 10**9))
     assert "too short" in short.reasons["cuda_graphs"] and "too short" in short.reasons["compile"]
     assert long.cuda_graphs and long.compile
 
 
-@pytest.mark.parametrize(
-    ("policy", "reason"),
-    [(dict(kind="mixtral", num_local_experts=4), "routed by the data"), (dict(attention_dropout=0.1), "needs packing")],
-)
-def test_forcing_graphs_on_a_model_that_cannot_take_them_is_an_error(bench, policy, reason):
-    with pytest.raises(ValueError, match=f"fused_cuda_graphs=True.*{reason}"):
-        bench.trainer("DPO", "fused", tiny.model(**policy), fused_cuda_graphs=True)
+def test_forcing_graphs_on_a_model_that_cannot_take_them_is_an_error(bench):
+    with pytest.raises(ValueError, match="fused_cuda_graphs=True.*draws random numbers"):
+        bench.trainer("DPO", "fused", tiny.model(attention_dropout=0.1), fused_cuda_graphs=True)
 
 
 @pytest.mark.gpu
@@ -261,21 +221,24 @@ def test_no_host_sync_in_a_micro_step(method, use_graphs, tmp_path):
         def on_pre_optimizer_step(self, *args, **kwargs):
             torch.cuda.set_sync_debug_mode("default")
 
-    AcceleratorState._reset_state(reset_partial_state=True)
+    tiny.reset_accelerate()
     settings = dict(fused_cuda_graphs=use_graphs, gradient_accumulation_steps=2, logging_steps=100, max_steps=9)
+    # Rows that come again cost one wait a step, to make sure that the reference hasn't changed.
+    settings["rows"] = tiny.rows_for(method, 80, longest=30)
     trainer = Bench(tmp_path, gpu=True).trainer(method, "fused", arguments=dict(callbacks=[Watch()]), **settings)
     try:
         with warnings.catch_warnings(action="ignore"):
             trainer.train()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-        AcceleratorState._reset_state(reset_partial_state=True)
+        tiny.reset_accelerate()
     assert trainer.state.global_step == 9 and trainer.plan.cuda_graphs == use_graphs
 
 
 @pytest.mark.parametrize("overrides", [{}, EVERYTHING], ids=["eager", "everything"])
 def test_policy_ties_with_an_equal_reference(bench, overrides):
     settings = dict(arguments=dict(ref_model=None), learning_rate=0.0, **overrides)
+    settings["rows"] = tiny.pairs(32, longest=30)
     logs, _ = tiny.outcome(bench.trainer("DPO", "fused", **settings))
     assert {(entry["rewards/chosen"], entry["rewards/accuracies"]) for entry in logs[:-1]} == {(0, 0)}
 

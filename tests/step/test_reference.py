@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -9,9 +11,12 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
+from datasets.fingerprint import Hasher
 from peft import LoraConfig, get_peft_model
 
 from trl_fused import DPOTrainer
+from trl_fused.model.weights import fingerprint
+from trl_fused.trainers.logps_cache import cache_path
 
 NO_REFERENCE = dict(ref_model=None)
 SYNCED = dict(sync_ref_model=True, ref_model_sync_steps=1, ref_model_mixup_alpha=0.5)
@@ -98,8 +103,8 @@ def test_checkpoint_without_its_synced_reference_warns_and_one_from_the_future_i
 @pytest.fixture
 def precompute(tmp_path, monkeypatch):
     """Builds a trainer, and returns its reference log-probs and whether they had to be computed."""
-    calls, score = [], DPOTrainer._score_reference
-    monkeypatch.setattr(DPOTrainer, "_score_reference", lambda *args: calls.append(1) or score(*args))
+    calls, score = [], DPOTrainer._precompute
+    monkeypatch.setattr(DPOTrainer, "_precompute", lambda *args: calls.append(1) or score(*args))
 
     def build(**changes):
         calls.clear()
@@ -124,6 +129,37 @@ def test_cache_serves_only_the_same_tokens_truncation_and_weights(precompute):
     for change in changes:
         other, computed = precompute(**change)
         assert computed and not torch.allclose(first, other), change
+
+
+def test_cache_serves_every_adapter_on_one_base(precompute):
+    def with_adapter(policy, **settings):
+        return precompute(policy=policy, arguments=dict(peft_config=LoraConfig(**settings)))
+
+    first, _ = with_adapter(tiny.model(), r=4)
+    again, computed = with_adapter(tiny.model(), r=8, target_modules="all-linear", modules_to_save=["lm_head"])
+    assert not computed and torch.equal(first, again)
+    assert with_adapter(tiny.nudged(tiny.model()), r=4)[1]
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_cache_in_format_version_1_serves_under_its_released_name(adapter, precompute, tmp_path):
+    def settings():
+        arguments = dict(ref_model=None, peft_config=LoraConfig(r=4, target_modules=["q_proj"]) if adapter else None)
+        return dict(arguments=arguments, max_length=1024, truncation_mode="keep_start")
+
+    trainer = tiny.trainer("DPO", "fused", tmp_path / "fresh", precompute_ref_log_probs=True, **settings())
+    rows = trainer.train_dataset
+    key = (
+        "DPO",
+        fingerprint(trainer.model),
+        Hasher.hash(trainer.data_collator),
+        True,
+        [1024, "keep_start", None, False, False],
+    )
+    (tmp_path / "fused").mkdir()
+    shutil.copy(Path(__file__).with_name("released") / "version_1.logps", cache_path(rows, key, tmp_path / "fused"))
+    logps, computed = precompute(**settings())
+    assert not computed and logps.tolist() == pytest.approx(list(rows["ref_chosen_logps"]), abs=1e-4)
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:40], lambda content: content[:-4] + bytes(4)])

@@ -1,0 +1,227 @@
+"""The plan is true of the model that trains, whatever has happened to it since the trainer was built."""
+
+import copy
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from trl_fused.compat import devices
+from trl_fused.compat.patching import replaced
+from trl_fused.runtime import scorer
+
+
+def add_adapter_on_the_head(trainer):
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, target_modules=["lm_head", "q_proj"], init_lora_weights=False)
+    trainer.model = trainer.model_wrapped = get_peft_model(trainer.model, config)
+
+
+def hook_the_head(trainer):
+    trainer.model.lm_head.register_forward_hook(lambda module, inputs, logits: 0.5 * logits)
+
+
+def bend_the_references_logits(trainer):
+    trainer.ref_model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.sin())
+
+
+def switch_dropout_on(trainer):
+    trainer.model.model.layers[1].resid_dropout.p = 0.3
+
+
+def replace_the_reference(trainer):
+    trainer.train()
+    trainer.ref_model = copy.deepcopy(trainer.model).eval()
+
+
+def resize_the_vocabulary(trainer):
+    torch.manual_seed(0)
+    for model in (trainer.model, trainer.ref_model):
+        model.resize_token_embeddings(tiny.VOCAB + 9, mean_resizing=False)
+
+
+def hook_the_head_from_a_callback(trainer):
+    class Late(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            hook_the_head(trainer)
+
+    trainer.add_callback(Late())
+
+
+@pytest.mark.filterwarnings("ignore:.*runs unfused")
+@pytest.mark.parametrize(
+    "change",
+    [
+        add_adapter_on_the_head,
+        hook_the_head,
+        bend_the_references_logits,
+        switch_dropout_on,
+        replace_the_reference,
+        resize_the_vocabulary,
+        hook_the_head_from_a_callback,
+    ],
+)
+def test_change_after_the_trainer_is_built_gives_the_unfused_numbers(change, tmp_path):
+    results = []
+    for path in ("fused", "unfused"):
+        trainer = tiny.trainer("DPO", path, tmp_path, tiny.model("phi"), arguments=dict(eval_dataset=tiny.pairs(4)))
+        assert trainer.plan.packing == (path == "fused")
+        change(trainer)
+        before = {key: value for key, value in trainer.evaluate().items() if not key.endswith(tiny.TIMINGS)}
+        logs, grads = tiny.outcome(trainer)
+        results.append(([before, *logs], grads))
+    tiny.assert_same_run(*results)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_unchanged_model_is_checked_once(adapter, tmp_path, monkeypatch):
+    checks, check = [], scorer.check
+    monkeypatch.setattr(scorer, "check", lambda *args, **kwargs: checks.append(1) or check(*args, **kwargs))
+    arguments = dict(eval_dataset=tiny.pairs(4), ref_model=None, peft_config=LoraConfig(r=4) if adapter else None)
+    saving = dict(save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2)
+    trainer = tiny.trainer("DPO", "fused", tmp_path, arguments=arguments, max_steps=5, bf16=True, **saving)
+    trainer.train()
+    trainer.evaluate()
+    assert len(checks) == 1
+
+
+def test_check_leaves_no_trace(tmp_path):
+    class Kernels(transformers.LlamaForCausalLM):
+        def train(self, mode=True):
+            self.kernels_train = mode  # as a model with kernels from the Hub switches them
+            return super().train(mode)
+
+    for mode in (False, True):
+        policy = get_peft_model(Kernels(tiny.model().config).train(mode), LoraConfig(r=4))
+        policy.register_buffer("passes", torch.zeros(()))
+        policy.base_model.model.model.register_forward_pre_hook(
+            lambda *_, policy=policy: policy.passes.add_(1) and None
+        )
+        runs = []
+        for path in ("unfused", "fused"):
+            tiny.trainer("CPO", path, tmp_path, policy)
+            modules = [(set(vars(each)), each.training) for each in policy.modules()]
+            weights = [(id(each), each.tolist(), each.grad) for each in policy.state_dict(keep_vars=True).values()]
+            runs.append((modules, weights, policy.kernels_train, torch.get_rng_state().tolist()))
+        assert runs[0] == runs[1] and policy.kernels_train == mode
+
+
+def test_check_compares_gradients(tmp_path):
+    def leak(module, inputs, states):
+        """Changes no value, and lets each token's gradient reach its neighbour."""
+        return states + (states.roll(1, 1) - states.roll(1, 1).detach()).nan_to_num()
+
+    def build(path):
+        policy = tiny.model()
+        policy.model.layers[0].register_forward_hook(leak)
+        return tiny.trainer("ORPO", path, tmp_path, policy)
+
+    assert "packed gradients differ" in build("fused").plan.reasons["packing"]
+
+
+def test_check_runs_on_the_runs_own_rows(tmp_path):
+    policy, rows = tiny.model(vocab_size=2000), tiny.pairs()
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"extra{index}" for index in range(1500)])
+    rows = rows.map(lambda row: {"chosen": " extra1400" + row["chosen"]})
+
+    def looks_at_its_place(module, inputs, states):
+        return states + (inputs[0] > 1000)[..., None] * torch.arange(states.shape[1])[:, None] * states.flip(-1)
+
+    policy.get_input_embeddings().register_forward_hook(looks_at_its_place)
+    trainer = tiny.trainer("ORPO", "fused", tmp_path, policy, rows, dict(processing_class=tokenizer))
+    assert not trainer.plan.packing
+
+
+def test_recomputation_replays_noise_that_the_check_has_missed(tmp_path):
+    def build(**settings):
+        trainer = tiny.trainer("DPO", "fused", tmp_path, per_device_train_batch_size=1, max_steps=1, **settings)
+
+        def noise(module, inputs, output):
+            return torch.nn.functional.dropout(output, 0.5) if trainer._step is not None else None
+
+        trainer.model.model.layers[0].self_attn.q_proj.register_forward_hook(noise)
+        return trainer
+
+    trainer = build(fused_activation_mib=0.02)
+    with pytest.warns(UserWarning, match="more than the activation budget"):
+        actual = tiny.outcome(trainer)
+    assert trainer.plan.packing
+    tiny.assert_same_run(actual, tiny.outcome(build(gradient_checkpointing=False)))
+
+
+def test_random_state_covers_any_devices_generator(monkeypatch):
+    generator, device = torch.Generator(), torch.device("mps")
+    module = SimpleNamespace(get_rng_state=lambda device: generator.get_state())
+    monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    before = devices.random_state(device)
+    assert not devices.drew_numbers(device, before)
+    torch.rand(1, generator=generator)
+    assert devices.drew_numbers(device, before)
+
+
+@pytest.mark.parametrize("method", tiny.STOCK_HOMES)
+def test_data_parallel_is_refused_by_name(method, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match="DataParallel"):
+        tiny.trainer(method, "fused", tmp_path)
+
+
+def test_start_up_line_says_to_set_the_flag(tmp_path, caplog):
+    tiny.trainer("DPO", "unfused", tmp_path)
+    assert "set use_fused_loss=True" in caplog.text
+
+
+def test_triton_that_cannot_launch_gives_way_to_pytorch(monkeypatch):
+    def launch(device):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setitem(sys.modules, "trl_fused.compat.triton_trial", SimpleNamespace(launch=launch))
+    monkeypatch.setattr(devices, "find_spec", lambda name: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    with pytest.warns(UserWarning, match="Triton can't launch.*C compiler"):
+        assert not devices.runs_triton.__wrapped__(torch.device("cuda"))
+
+
+def test_device_without_float64_trains(tmp_path):
+    class NoDoubles(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.dtype == torch.float64:
+                raise TypeError("this device has no float64")
+            return result
+
+    devices.widest_float.cache_clear()
+    try:
+        with NoDoubles():
+            trainer = tiny.trainer("DPO", "fused", tmp_path)
+            actual = tiny.outcome(trainer)
+    finally:
+        devices.widest_float.cache_clear()
+    assert trainer.plan.packing
+    tiny.assert_same_run(actual, tiny.run("DPO", "stock", tmp_path))
+
+
+def test_precision_is_read_from_a_torch_that_has_only_the_older_setting(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=True))
+    assert devices.uses_tf32()
+
+
+def test_patching_a_name_that_is_not_there_is_an_error():
+    with pytest.raises(AttributeError, match="renamed"), replaced(json, "renamed", None):
+        pass
+
+
+@pytest.mark.gpu
+def test_model_that_waits_on_the_cpu_for_a_bf16_evaluation_is_fused(tmp_path):
+    tiny.reset_accelerate()
+    trainer = tiny.trainer("DPO", "fused", tmp_path, use_cpu=False, bf16=True, bf16_full_eval=True)
+    assert trainer.plan.fused_head
+    trainer.train()
+    tiny.reset_accelerate()
+    assert trainer.plan.verified and trainer.plan.head == "triton" and trainer.plan.packing

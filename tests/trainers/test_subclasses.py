@@ -1,0 +1,136 @@
+"""A subclass's methods take effect, fused or not, and the metrics stay."""
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig
+
+import trl_fused
+
+PATHS = ["unfused", "fused"]
+METHODS = {"DPO": "dpo_loss", "KTO": "kto_loss", "CPO": "cpo_loss", "ORPO": "odds_ratio_loss"}
+
+
+def subclass(method, **overrides):
+    """Each override gets the inherited method's result, and then its arguments."""
+    parent = getattr(trl_fused, f"{method}Trainer")
+
+    def wrap(name, change):
+        return lambda self, *args, **kwargs: change(getattr(parent, name)(self, *args, **kwargs), *args)
+
+    return type(
+        "Mine", (parent,), {"__module__": __name__} | {name: wrap(name, each) for name, each in overrides.items()}
+    )
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("method", METHODS)
+def test_adding_100_to_the_objective_adds_100_to_the_loss(method, path, tmp_path):
+    # As in TRL, what odds_ratio_loss returns is subtracted.
+    shift = -100 if method == "ORPO" else 100
+    mine = subclass(method, **{METHODS[method]: lambda result, *_: (result[0] + shift, *result[1:])})
+    settings = dict(loss_type="ipo") if method == "DPO" else {}
+
+    def build(**kind):
+        arguments = dict(eval_dataset=tiny.rows_for(method, 4))
+        return tiny.trainer(method, path, tmp_path, arguments=arguments, eval_strategy="epoch", **kind, **settings)
+
+    trainer = build(kind=mine)
+    (logs, grads), expected = tiny.outcome(trainer), tiny.outcome(build())
+    assert trainer.plan.passes == (path == "fused")
+    shifted = [
+        {
+            key: value - 100 * (key in ("loss", "train_loss", "eval_loss") or "cpo_loss" in key)
+            for key, value in entry.items()
+        }
+        for entry in logs
+    ]
+    tiny.assert_same_run((shifted, grads), expected)
+
+
+@pytest.mark.parametrize("method", ["CPO", "ORPO"])
+def test_override_written_for_trl_gives_what_it_gives_there(method, tmp_path):
+    def build(path):
+        parent = getattr(tiny.home(method, path), f"{method}Trainer")
+
+        def loss(self, chosen, rejected):
+            return getattr(parent, METHODS[method])(self, 0.5 * chosen, rejected)
+
+        return tiny.trainer(method, path, tmp_path, kind=type("Mine", (parent,), {METHODS[method]: loss}))
+
+    tiny.assert_same_run(
+        tiny.outcome(build("fused")), tiny.outcome(build("stock")), ("cpo_loss", "lengths/", "logits/")
+    )
+
+
+def test_loss_that_looks_across_its_batch_gets_each_batch_whole(tmp_path):
+    mine = subclass("DPO", dpo_loss=lambda result, *_: (result[0] * result[0].softmax(0), *result[1:]))
+    settings = dict(kind=mine, gradient_accumulation_steps=2, per_device_train_batch_size=3)
+    expected = tiny.run("DPO", "unfused", tmp_path, **settings)
+    for budget in (0.2, 100):
+        tiny.assert_same_run(tiny.run("DPO", "fused", tmp_path, fused_activation_mib=budget, **settings), expected)
+
+
+def test_objective_that_returns_a_mean_is_refused(tmp_path):
+    mine = subclass("DPO", dpo_loss=lambda result, *_: (result[0].mean(), *result[1:]))
+    with pytest.raises(ValueError, match="dpo_loss must return one loss for each example"):
+        tiny.run("DPO", "fused", tmp_path, kind=mine)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [("DPO", {}), ("DPO", dict(precompute_ref_log_probs=True)), ("KTO", {}), ("KTO", dict(lora=True)), ("CPO", {})],
+    ids=str,
+)
+def test_doubling_the_log_probs_of_policy_and_reference_is_doubling_beta(method, settings, path, tmp_path):
+    def double(result, model, batch):
+        assert any(key.endswith("input_ids") for key in batch)
+        return result | {key: 2 * result[key] for key in ("chosen_logps", "rejected_logps")}
+
+    def run(**options):
+        options |= settings
+        adapter = dict(peft_config=LoraConfig(r=4, init_lora_weights=False)) if options.pop("lora", False) else {}
+        return tiny.run(
+            method, path, tmp_path, rows=tiny.rows_for(method, 24), arguments=adapter, max_steps=6, **options
+        )
+
+    expected = run(beta=0.2)
+    actual = run(beta=0.1, kind=subclass(method, concatenated_forward=double))
+    tiny.assert_same_run(actual, expected, skip=("logps/", "kl"))
+    assert actual[0][0]["logps/chosen"] == pytest.approx(2 * expected[0][0]["logps/chosen"])
+
+
+def test_forward_that_returns_log_probs_alone_trains_and_says_what_is_not_logged(tmp_path):
+    mine = subclass(
+        "DPO", concatenated_forward=lambda result, *_: {key: result[key] for key in result if "logps" in key}
+    )
+    with pytest.warns(UserWarning, match="is not logged"):
+        actual = tiny.run("DPO", "fused", tmp_path, kind=mine)
+    tiny.assert_same_run(actual, tiny.run("DPO", "stock", tmp_path), skip=("entropy", "logits/", "token_accuracy"))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("precompute", [False, True])
+@pytest.mark.parametrize("method", ["DPO", "KTO"])
+def test_overridden_reference_log_probs_take_effect(method, precompute, path, tmp_path):
+    plain = tiny.run(method, path, tmp_path, precompute_ref_log_probs=precompute, max_steps=1)[0][0]
+    mine = subclass(method, compute_ref_log_probs=lambda result, *_: (result[0] - 100, result[1]))
+    entry = tiny.run(method, path, tmp_path, kind=mine, precompute_ref_log_probs=precompute, max_steps=1)[0][0]
+    assert entry["rewards/chosen"] == pytest.approx(plain["rewards/chosen"] + 0.1 * 100, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["compute_loss", "training_step"])
+def test_overrides_of_the_loop_see_the_batches_that_stock_gives_them(name, tmp_path):
+    def batches(path):
+        seen, trainer = [], tiny.trainer("DPO", path, tmp_path, gradient_accumulation_steps=2)
+        inherited = getattr(trainer, name)
+        setattr(
+            trainer,
+            name,
+            lambda model, batch, *a, **k: seen.append(batch["input_ids"]) or inherited(model, batch, *a, **k),
+        )
+        trainer.train()
+        return seen
+
+    torch.testing.assert_close(batches("fused"), batches("stock"))

@@ -1,0 +1,26 @@
+"""The private names of torch's compiler. It is imported on first use, which takes seconds."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["errors", "mark_dynamic", "settings_for_layers", "tree_leaves"]
+
+
+def errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def mark_dynamic(tensor: Tensor, dimension: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def settings_for_layers() -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(
+        recompile_limit=64,
+        optimize_ddp=False,  # it would cut one layer's graph at DDP's bucket edges
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # transformers sets context variables, and resets them
+    )

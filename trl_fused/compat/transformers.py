@@ -1,0 +1,54 @@
+"""The private names of transformers' models."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trl_fused.compat.patching import Patch, patched
+
+CheckpointFunction = Callable[..., Any]
+PLAIN_CHECKPOINT = partial(checkpoint, use_reentrant=False)
+
+
+def attention_name(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def attention_patches(configs: Iterable[Any], name: str) -> list[Patch]:
+    return [(config, "_attn_implementation_internal", name) for config in configs]
+
+
+def checkpoint_function(layer: Any) -> CheckpointFunction | None:
+    """What the layer would recompute itself with in training, if the user has allowed that."""
+    return layer._gradient_checkpointing_func if layer.gradient_checkpointing else None
+
+
+def is_plain_checkpoint(function: CheckpointFunction | None) -> bool:
+    return isinstance(function, partial) and (function.func, function.keywords) == (
+        checkpoint,
+        {"use_reentrant": False},
+    )
+
+
+def no_checkpointing(layers: Iterable[nn.Module]) -> list[Patch]:
+    return [(layer, "gradient_checkpointing", False) for layer in layers]
+
+
+@contextmanager
+def plain_checkpointing(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """As if the user had enabled gradient checkpointing for these layers, which the trainer does only later."""
+    name = "_gradient_checkpointing_func"
+    fresh = [layer for layer in layers if not hasattr(layer, name)]
+    for layer in fresh:
+        vars(layer)[name] = None
+    try:
+        changes = (("gradient_checkpointing", True), (name, PLAIN_CHECKPOINT))
+        with patched((layer, key, value) for layer in layers for key, value in changes):
+            yield
+    finally:
+        for layer in fresh:
+            del vars(layer)[name]

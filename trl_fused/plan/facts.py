@@ -1,0 +1,78 @@
+"""What a plan is made from: what the user asked for, what the run is like, and what the check found."""
+
+from dataclasses import dataclass
+
+import torch
+
+from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan.memory import Footprint
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. None is "auto"."""
+
+    fused: bool = True
+    packing: bool | None = None
+    cuda_graphs: bool | None = None
+    compile: bool | None = None
+    workspace_mib: float | None = None
+    activation_mib: float | None = None
+
+
+@dataclass(frozen=True)
+class SetUp:
+    """The circumstances of the run that can rule something out."""
+
+    device: torch.device
+    sharded: bool = False
+    max_width: int | None = None  # of a padded batch
+    width_multiple: int = 1
+    checkpointing: bool = False  # permitted
+    images: bool = False
+    neftune: bool = False
+    fsdp_checkpointing: bool = False
+    gradient_hooks: bool = False  # also an optimizer that steps within the backward pass
+    static_graph: bool = False  # DDP's
+    debugging: bool = False
+    offloading: bool = False  # TRL's or transformers' own
+    liger: bool = False
+    override: str | None = None  # a method of a subclass that must see the user's batches
+    batch_objective: str | None = None  # what is defined on a whole batch
+    models_router_loss: bool = False  # the model's own auxiliary loss is trained on
+    progress_bars: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    """How long the run is, and the packed tokens of a sample of its rows."""
+
+    steps: int = 0
+    step_tokens: int = 0  # typical, for one process
+    longest_example: int = 0
+    largest_batch: int = 0
+    shared_prefix: int = 0  # of all rows
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the check learnt of the model. An objection says why something would be wrong."""
+
+    head: str = "logits"
+    head_objection: str | None = None
+    packing_objection: str | None = None
+    cutting_objection: str | None = None
+    noisy: bool = False
+    draws_numbers: bool = False  # with or without an effect
+    lacks_attention_kernel: bool = False
+    waits_for_device: bool = False
+    footprint: Footprint | None = None
+
+
+@dataclass(frozen=True)
+class Facts:
+    request: Request
+    set_up: SetUp
+    workload: Workload
+    anatomy: Anatomy
+    findings: Findings

@@ -1,0 +1,100 @@
+"""Estimates the activations of a pass, and gives up no more speed than it takes to fit them into a budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+MIB = 2**20
+# The fused MLP's own tile, in bytes of its two wide activations. Larger ones would be no faster.
+_TILE_BYTES = 256 * MIB
+_SMALLEST_TILE = 16
+# Layer inputs on their way to the host or back, for each of which the device holds a buffer.
+_IN_TRANSIT = 2
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What one pass does to take less memory. The layers meant are the first ones."""
+
+    recomputed: int = 0
+    keeps_attention: bool = True  # a recomputed layer's attention output
+    tile_tokens: int | None = None  # for MLPs and norms
+    offloaded: int = 0  # recomputed layers that keep their tensors on the host
+
+    def __str__(self) -> str:
+        parts = [f"recomputes {self.recomputed} layers" if self.recomputed else "recomputes nothing"]
+        parts += [] if self.keeps_attention or not self.recomputed else ["attention too"]
+        parts += [f"tiles the MLP by {self.tile_tokens:,} tokens"] if self.tile_tokens else []
+        parts += [f"offloads {self.offloaded} layers' inputs"] if self.offloaded else []
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that the model keeps for its backward pass, as measured: for each token, and in an average layer."""
+
+    layers: int
+    layer: float
+    mlp: float  # a part of `layer`
+    state: float  # a layer's input
+    attention: float  # attention's output
+    outside: float  # of all layers: the embeddings, the last norm and the head
+    fixed: float = 0  # for each layer and not for each token, such as casts of its weights
+
+    def stored(self, tokens: int, saving: Saving) -> float:
+        """By one recomputed layer."""
+        return tokens * (self.state + saving.keeps_attention * self.attention)
+
+    def working(self, tokens: int, tile_tokens: int | None = None) -> float:
+        """While one layer runs backward, or the head does."""
+        wide = tokens * self.mlp if tile_tokens is None else min(tokens, tile_tokens) * self.mlp
+        return max(tokens * self.outside, 2 * tokens * (self.layer - self.mlp) + 2.5 * wide + self.fixed)
+
+    def peak(self, tokens: int, saving: Saving) -> float:
+        kept = (self.layers - saving.recomputed) * (tokens * self.layer + self.fixed)
+        on_device = saving.recomputed - max(0, saving.offloaded - _IN_TRANSIT)
+        return kept + on_device * self.stored(tokens, saving) + self.working(tokens, saving.tile_tokens)
+
+    def tokens_within(self, budget: float) -> float:
+        """With nothing recomputed."""
+        fixed = self.peak(0, Saving())
+        return max(0.0, budget - fixed) / max(1.0, (self.peak(1024, Saving()) - fixed) / 1024)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In bytes. Layers are recomputed to stay within `target`; the slower savings wait until `limit` requires them."""
+
+    footprint: Footprint
+    target: float
+    limit: float
+    host: float = 0  # pinned memory for offloading
+
+    def saving(self, tokens: int, permitted: int, packed: bool) -> Saving:
+        """The least that fits, or else the most there is. At most `permitted` layers are recomputed."""
+        plain = Saving(keeps_attention=packed)
+        for recomputed in range(permitted + 1):
+            saving = replace(plain, recomputed=recomputed)
+            if self.footprint.peak(tokens, saving) <= self.target:
+                return saving
+        for stronger in self._beyond(saving, tokens) if packed else ():
+            if self.fits(tokens, saving):
+                break
+            saving = stronger
+        return saving
+
+    def fits(self, tokens: int, saving: Saving) -> bool:
+        return self.footprint.peak(tokens, saving) <= self.limit
+
+    def _beyond(self, saving: Saving, tokens: int) -> Iterator[Saving]:
+        footprint = self.footprint
+        tile = max(_SMALLEST_TILE, int(min(_TILE_BYTES, self.limit / 16) / max(1, footprint.mlp)) // 16 * 16)
+        if footprint.mlp and tile < tokens and saving.recomputed:
+            yield (saving := replace(saving, tile_tokens=tile))
+        for option in (saving, replace(saving, keeps_attention=False)):
+            most = min(saving.recomputed, int(self.host / self.pinned(tokens, option)))
+            yield from (replace(option, offloaded=offloaded) for offloaded in range(most + 1))
+
+    def pinned(self, tokens: int, saving: Saving) -> int:
+        """Host bytes for one offloaded layer. PyTorch rounds each pinned buffer up to a power of two."""
+        sizes = [self.footprint.state] + [self.footprint.attention] * saving.keeps_attention
+        return sum(1 << int(max(1, tokens * size) - 1).bit_length() for size in sizes)

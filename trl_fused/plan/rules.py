@@ -1,0 +1,96 @@
+"""Every reason to switch something off, in one table. For each feature, the first rule that holds gives the reason."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from trl_fused.model.adapters import method_across_tokens
+from trl_fused.plan.facts import Facts
+
+HEAD, PACKING, PASSES, GRAPHS, COMPILE = "fused_head", "packing", "passes", "cuda_graphs", "compile"
+NEEDS = {PACKING: HEAD, PASSES: HEAD, GRAPHS: PACKING, COMPILE: PACKING}
+
+
+class Rule(NamedTuple):
+    features: tuple[str, ...]
+    holds: Callable[[Facts], object]
+    reason: str = "{}"  # takes what `holds` returned
+
+
+def _setting(*names: str) -> Callable[[Facts], bool]:
+    return lambda facts: any(getattr(facts.anatomy.config, name, None) for name in names)
+
+
+def _has_sparse_attention(facts: Facts) -> bool:
+    indexed = any(name.endswith("indexer") for name, _ in facts.anatomy.model.named_modules())
+    return indexed or _setting("index_topk", "indexer_budget", "keep_window_size")(facts)
+
+
+def _rope_switch(facts: Facts) -> str | None:
+    """The width beyond which the rotary frequencies change, if a batch can be wider."""
+    config, widest = facts.anatomy.config, facts.set_up.max_width
+    parameters: dict[str, Any] = getattr(config, "rope_parameters", None) or {}
+    limits = []
+    for rope in [parameters, *(item for item in parameters.values() if isinstance(item, dict))]:
+        kind = str(rope.get("rope_type"))
+        if "dynamic" in kind:
+            limits.append(config.max_position_embeddings)
+        elif kind == "longrope" or "long_mscale" in rope:
+            limits.append(rope.get("original_max_position_embeddings", 0))
+    return str(min(limits)) if limits and (widest is None or widest > min(limits)) else None
+
+
+# fmt: off
+RULES = [
+    Rule((HEAD,), lambda f: not f.request.fused, "use_fused_loss=False"),
+    Rule((HEAD,), lambda f: f.anatomy.model.config.is_encoder_decoder,
+         "an encoder-decoder model trains as it does in TRL"),
+    Rule((HEAD,), lambda f: f.set_up.sharded and not f.anatomy.projections,
+         "its head is sharded and more than a linear layer"),
+
+    # The run's settings.
+    Rule((PACKING, PASSES), lambda f: f.set_up.images, "the batches hold images"),
+    Rule((PACKING, PASSES), lambda f: f.set_up.neftune, "NEFTune scales its noise by the padded length"),
+    Rule((PACKING,), lambda f: f.set_up.fsdp_checkpointing, "FSDP's own activation checkpointing is on"),
+    Rule((PASSES,), lambda f: f.set_up.override, "{} is overridden, and gets each batch as it was loaded"),
+    Rule((PASSES, GRAPHS), lambda f: f.set_up.gradient_hooks, "hooks act on the gradients of each backward pass"),
+    Rule((PASSES, GRAPHS), lambda f: f.set_up.static_graph, "DDP's static graph expects one backward pass a batch"),
+    Rule((GRAPHS, COMPILE), lambda f: f.set_up.device.type != "cuda", "needs a CUDA device"),
+    Rule((GRAPHS, COMPILE), lambda f: f.set_up.sharded, "the weights are sharded"),
+    Rule((GRAPHS,), lambda f: f.set_up.debugging, "debugging hooks act during the passes"),
+    Rule((GRAPHS,), lambda f: f.set_up.offloading, "activations are offloaded"),
+    Rule((PASSES, GRAPHS), lambda f: f.set_up.models_router_loss, "the model computes its router's loss on each batch"),
+    Rule((COMPILE,), lambda f: f.set_up.liger, "use_liger_kernel already replaces the layers' kernels"),
+
+    # What a model does that the check's short batch can't show.
+    Rule((PACKING,), lambda f: method_across_tokens(f.anatomy.model),
+         "its adapter ({}) isn't known to work token by token"),
+    Rule((PACKING,), lambda f: not f.anatomy.layers, "its decoder layers aren't transformers' own kind"),
+    Rule((PACKING,), lambda f: f.anatomy.is_split, "it is split over several devices"),
+    Rule((PACKING,), _setting("attn_temperature_tuning"), "its attention temperature follows the place in the row"),
+    Rule((PACKING,), _has_sparse_attention, "its sparse attention selects among all keys of the row"),
+    Rule((PACKING, PASSES), _rope_switch,
+         "its RoPE frequencies follow the batch's width beyond {} tokens; a lower max_length avoids that"),
+    Rule((GRAPHS,), lambda f: not f.anatomy.projections, "needs a plain head"),
+
+    # What the check found.
+    Rule((HEAD,), lambda f: f.findings.head_objection),
+    Rule((PACKING, PASSES), lambda f: f.findings.noisy, "it has dropout, whose noise follows the padded batch"),
+    Rule((PACKING,), lambda f: f.findings.packing_objection),
+    Rule((PASSES,), lambda f: f.findings.cutting_objection),
+    Rule((GRAPHS, COMPILE), lambda f: f.findings.lacks_attention_kernel,
+         "needs the attention kernel: Triton, an Ampere GPU or later, and heads of at most 256"),
+    Rule((GRAPHS, COMPILE), lambda f: f.findings.waits_for_device, "its forward pass waits for the device"),
+    Rule((GRAPHS, COMPILE), lambda f: f.findings.draws_numbers, "it draws random numbers"),
+]
+# fmt: on
+
+
+def objections(facts: Facts) -> dict[str, str]:
+    """For each feature that a rule rules out, why."""
+    found: dict[str, str] = {}
+    for rule in RULES:
+        if HEAD in found:
+            break
+        if value := rule.holds(facts):
+            found = dict.fromkeys(rule.features, rule.reason.format(value)) | found
+    return found

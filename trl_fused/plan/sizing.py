@@ -1,0 +1,90 @@
+"""Chooses the size of passes and their memory budget."""
+
+import math
+from dataclasses import dataclass
+
+from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan.facts import Facts, Workload
+from trl_fused.plan.memory import MIB, Budget, Saving
+from trl_fused.plan.plan import Plan
+
+_FILLS_THE_GPU = 2048  # tokens, from a graph
+_HIDES_THE_HOST = 8192  # tokens, at most, for a pass that Python launches or that gathers sharded weights
+_MOST_WITHOUT_GRADIENTS = 16_384
+_LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
+_MIN_STEPS_FOR_MANY_GRAPHS = 50
+# The sizes of graphs, in sixteenths of the largest.
+_MANY_SIZES, _FEW_SIZES = (4, 6, 8, 10, 12, 14, 16), (10, 16)
+_GRANULE = 16
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Sizes are in tokens."""
+
+    capacity: int  # examples are merged up to this
+    scoring_capacity: int  # the same without gradients and graphs
+    graph_sizes: tuple[int, ...]
+    budget: Budget | None  # None: every layer is recomputed that the user's settings name
+    notes: tuple[str, ...]
+
+
+def launch_bound_tokens(anatomy: Anatomy) -> float:
+    """Beyond this, the GPU takes longer to run a layer than Python takes to launch it."""
+    # About 14 H^2 weights a layer. Counting them would go wrong for quantized or sharded ones.
+    return _LAUNCH_BOUND_FLOPS_PER_LAYER / (28 * _hidden_size(anatomy) ** 2)
+
+
+def wanted_tokens(workload: Workload, least: float = 0) -> int:
+    """A pass holds any example, is mostly not the shared prefix, and is no larger than a large step."""
+    tokens = max(least, _FILLS_THE_GPU, 4 * workload.shared_prefix)
+    tokens = min(tokens, 2 * workload.step_tokens or tokens)
+    return _round_up(max(tokens, workload.longest_example))
+
+
+def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: float = math.inf) -> Sizing:
+    """`free` bytes of the device and `host` bytes are to be had. Running out of memory lowers the `ceiling`."""
+    set_up, workload, footprint = facts.set_up, facts.workload, facts.findings.footprint
+    least: float = _FILLS_THE_GPU
+    if set_up.sharded or not plan.packing and set_up.device.type != "cpu":
+        least = _HIDES_THE_HOST
+    elif set_up.device.type != "cpu" and not plan.cuda_graphs:
+        least = min(max(least, launch_bound_tokens(facts.anatomy)), _HIDES_THE_HOST)
+    # Padding takes about twice the tokens of a tree.
+    wanted = wanted_tokens(workload, least) if plan.packing else _round_up(max(least, 2 * workload.longest_example))
+    if footprint is None:
+        note = "no activation budget (images, offloading or hooks), so gradient_checkpointing says what is recomputed"
+        return Sizing(wanted, wanted, (), None, (note,) * (plan.fused_head and plan.verified))
+
+    asked = facts.request.activation_mib
+    limit = min(free if asked is None else asked * MIB, ceiling)
+    target = min(footprint.peak(wanted, Saving()), limit) if asked is None else limit
+    capacity = max(1, wanted if footprint.peak(wanted, Saving()) <= target else int(footprint.tokens_within(target)))
+    splits = plan.passes and not set_up.batch_objective
+    largest = workload.longest_example if splits else workload.largest_batch
+    sizes: tuple[int, ...] = ()
+    if plan.cuda_graphs:
+        capacity = max(1, capacity // _GRANULE * _GRANULE)
+        many = workload.steps >= _MIN_STEPS_FOR_MANY_GRAPHS
+        # A long run meets larger batches than the sample has.
+        top = max(capacity * plan.passes, largest * (1.25 if many and not splits else 1))
+        sizes = tuple(sorted({_round_up(top * part / 16) for part in (_MANY_SIZES if many else _FEW_SIZES)}))
+
+    budget = Budget(footprint, target, limit, host)
+    saving = budget.saving(largest, len(facts.anatomy.layers) * set_up.checkpointing, plan.packing)
+    notes = [f"batches stay whole for {set_up.batch_objective}"] if plan.passes and not splits else []
+    notes.append(f"the largest {'example' if splits else 'batch'} in a sample {saving}")
+    return Sizing(capacity, max(capacity, scoring_tokens(facts.anatomy, target)), sizes, budget, tuple(notes))
+
+
+def scoring_tokens(anatomy: Anatomy, free: float) -> int:
+    """A pass without gradients holds one layer's activations: at most some 24 times its input in float32."""
+    return max(1, int(min(_MOST_WITHOUT_GRADIENTS, free / (96 * _hidden_size(anatomy)))))
+
+
+def _hidden_size(anatomy: Anatomy) -> int:
+    return getattr(anatomy.config, "hidden_size", 1024)
+
+
+def _round_up(tokens: float) -> int:
+    return max(1, math.ceil(tokens / _GRANULE)) * _GRANULE

@@ -1,0 +1,84 @@
+"""The gradients of a step's passes: the buffers that they add up in, and their one reduction over processes."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trl_fused.compat.patching import replaced
+from trl_fused.kernels.layer.sink import GradientSink
+
+_WORK_IN_FLIGHT = 8
+
+
+class Gradients:
+    """A graph adds into fixed addresses, so each gradient keeps one buffer for as long as there are graphs."""
+
+    def __init__(self, model: nn.Module, differentiable: bool) -> None:
+        """Call after a backward pass. A parameter that the loss doesn't reach keeps a gradient of None."""
+        self._parameters = list(model.parameters())
+        self._placement = self._where()
+        self.buffers: dict[Tensor, Tensor] = {
+            each: each.grad for each in self._parameters if differentiable and each.grad is not None
+        }
+
+    def moved(self) -> bool:
+        """Whether a parameter has new storage, or has been frozen or thawed."""
+        return self._where() != self._placement
+
+    def attach(self) -> None:
+        """Call before a backward pass, as the loop sets gradients to None."""
+        cleared = []
+        for parameter, buffer in self.buffers.items():
+            if parameter.grad is None:
+                cleared.append(buffer)
+            elif parameter.grad is not buffer:
+                buffer.copy_(parameter.grad)
+            parameter.grad = buffer
+        if cleared:
+            torch._foreach_zero_(cleared)
+
+    def _where(self) -> list[tuple[int, bool]]:
+        return [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
+
+
+class SideStreamSink(GradientSink):
+    """Within a capture, puts the weights' gradients on a branch of the graph, since nothing waits for them."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._in_flight: deque[tuple[torch.cuda.Event, tuple[Any, ...]]] = deque()
+
+    def run(self, work: Callable[[], None], *tensors: Any) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()
+        self._in_flight.append((self._stream.record_event(), tensors))
+        self.join(_WORK_IN_FLIGHT)
+
+    def join(self, leaving: int = 0) -> None:
+        """The memory that a piece of work reads is free again only once the main stream has waited for it."""
+        while len(self._in_flight) > leaving:
+            torch.cuda.current_stream().wait_event(self._in_flight.popleft()[0])
+
+
+def reduce_gradients(ddp: DistributedDataParallel) -> None:
+    """Has DDP average `.grad`, with its own buckets and hooks, after passes that went round it."""
+    trained = [each for each in ddp.module.parameters() if each.requires_grad]
+    with replaced(ddp.module, "forward", lambda anchor: _Touch.apply(anchor, *trained)):
+        ddp(torch.zeros((), device=trained[0].device, requires_grad=True)).backward()
+
+
+class _Touch(torch.autograd.Function):
+    """Reaches every parameter's hooks, and adds nothing to its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *parameters: Tensor) -> Tensor:
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
