@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trl_fused.kernels.attention import function
+from trl_fused.kernels.delta_rule import function as delta_rule
 from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.plan import rules
 from trl_fused.runtime import attention, compiler, graphs, scorer
@@ -52,7 +53,8 @@ def emulate_gpu(monkeypatch):
     monkeypatch.setattr(rules, "RULES", [rule for rule in rules.RULES if rule.reason != "needs a CUDA device"])
     monkeypatch.setattr(attention, "has_kernel", lambda query, value: True)
     # As one operation, whose PyTorch twin can look at its data at each replay.
-    monkeypatch.setattr(function, "through_operators", lambda: True)
+    for module in (function, delta_rule):
+        monkeypatch.setattr(module, "through_operators", lambda: True)
     monkeypatch.setattr(compiler, "COMPILE_OPTIONS", {"backend": "aot_eager"})
     monkeypatch.setattr(graphs, "sync_mode", lambda mode: nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)

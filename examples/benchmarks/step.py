@@ -5,6 +5,7 @@ python examples/benchmarks/step.py dpo kto:fused --data rows.jsonl --tokenizer N
 
 Name a WORKLOAD, or WORKLOAD:CONTESTANT,CONTESTANT. Each contestant has a process of its own and the device to itself.
 It begins a run that is planned for 7,767 steps. The steps after the tenth are timed, with any stall among them.
+The logs of the first ten are compared with the first contestant's, as `trl-fused compare` does.
 """
 
 import argparse
@@ -21,6 +22,8 @@ import torch
 import transformers
 import workloads
 from accelerate import PartialState
+
+from trl_fused.cli.compare.verdict import differences
 
 GIB = 2**30
 CONTESTANTS: dict[str, dict[str, Any]] = {
@@ -68,6 +71,11 @@ WORKLOADS = {
     "lora-2x4": Workload(model="llama3-8b-lora", batch=2, accumulation=4, timed=12),
     "lora-two-epochs": Workload(model="llama3-8b-lora", timed=12, epochs=2),
     "qlora": Workload(model="llama3-8b-qlora", timed=12),
+    "qwen3.5": Workload(model="qwen3.5-0.8b", timed=12),
+    "lfm2": Workload(model="lfm2-1.2b", timed=12),
+    "gemma3": Workload(model="gemma3-1b", timed=12),
+    "gpt-oss": Workload(model="gpt-oss-cut-lora", timed=12),
+    "qwen3-moe": Workload(model="qwen3-moe-cut-lora", timed=12),
 }
 ON_REQUEST = {
     "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),
@@ -93,6 +101,7 @@ class Clock(transformers.TrainerCallback):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             self.marks[state.global_step] = time.perf_counter()
+        control.should_log |= state.global_step <= self.workload.untimed
         control.should_training_stop = state.global_step == steps * self.workload.epochs
 
     def milliseconds(self) -> list[float]:
@@ -138,6 +147,7 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     rows_in_epoch = (workload.untimed + workload.timed) * workload.batch * workload.accumulation
     trainer.train_dataset = trainer.train_dataset.select(range(rows_in_epoch))
     trainer.train()
+    assert not workload.ddp or isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     return {
         "ms": clock.milliseconds(),
         "built": built,
@@ -145,8 +155,7 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
         "allocated": torch.cuda.max_memory_allocated() / GIB if gpu else float("nan"),
         "reserved": torch.cuda.max_memory_reserved() / GIB if gpu else float("nan"),
         "host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB,
-        "log": {key: trainer.state.log_history[-1].get(key) for key in ("train_loss", "logps/chosen")},
-        "wrapper": type(trainer.model_wrapped).__name__,
+        "logs": [entry for entry in trainer.state.log_history[:-1] if entry["step"] <= workload.untimed],
     }
 
 
@@ -161,11 +170,19 @@ def contest(workload: Workload, contestant: str, options: argparse.Namespace, pi
     pipe.send(race(workload, contestant, rows))
 
 
+def verdict(logs: list[dict[str, float]], others: list[dict[str, float]]) -> str:
+    if logs is others or not logs:
+        return ""
+    curves = ({name: {entry["step"]: entry[name] for entry in each} for name in each[0]} for each in (others, logs))
+    off = [each for each in differences(*curves, "half" if torch.cuda.is_available() else "full") if not each.agrees]
+    return ", ".join(f"{each.metric} is off by {each.largest:.3g}" for each in off) or "SAME"
+
+
 def report(name: str, contestant: str, result: dict[str, Any], first: dict[str, Any]) -> None:
     times = ", then ".join(f"{each:,.0f}" for each in result["ms"])
     cells = [name, contestant, times, f"{first['ms'][0] / result['ms'][0]:.2f}x", f"{result['built']:.1f}"]
     cells += [f"{result['untimed']:.1f}", *(f"{result[key]:.2f}" for key in ("allocated", "reserved", "host"))]
-    print(f"| {' | '.join(cells)} | {result['wrapper']}, {result['log']} |", flush=True)
+    print(f"| {' | '.join(cells)} | {verdict(result['logs'], first['logs'])} |", flush=True)
 
 
 def main(entry: Any = contest) -> None:
@@ -183,7 +200,9 @@ def main(entry: Any = contest) -> None:
             races.append((name, contestant, process, ours))
     for *_, pipe in races:
         pipe.recv()
-    print("| workload | contestant | ms a step | speed | s to build | s untimed | GiB allocated | reserved | host | |")
+    print(
+        "| workload | contestant | ms a step | speed | s to build | s untimed | GiB allocated | reserved | host | logs |"
+    )
     firsts: dict[str, dict[str, Any]] = {}
     for name, contestant, process, pipe in races:
         pipe.send("go")

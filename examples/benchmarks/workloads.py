@@ -23,6 +23,20 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen2-0.5b": ("qwen2", (151_936, 896, 4864, 24, 14, 2), {"tie_word_embeddings": True}),
     "llama3-8b-lora": _LLAMA3_8B,
     "llama3-8b-qlora": _LLAMA3_8B,
+    "qwen3.5-0.8b": (
+        "qwen3_5_text",
+        (248_320, 1024, 3584, 24, 8, 2),
+        {"tie_word_embeddings": True, "head_dim": 256, "linear_num_value_heads": 16},
+    ),
+    "lfm2-1.2b": ("lfm2", (65_536, 2048, 12_288, 16, 32, 8), {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}),
+    "gemma3-1b": ("gemma3_text", (262_144, 1152, 6912, 26, 4, 1), {"head_dim": 256, "sliding_window": 512}),
+    # These two have a quarter of their layers, and adapters on attention alone.
+    "gpt-oss-cut-lora": ("gpt_oss", (201_088, 2880, 2880, 6, 64, 8), {"head_dim": 64, "num_local_experts": 32}),
+    "qwen3-moe-cut-lora": (
+        "qwen3_moe",
+        (151_936, 2048, 6144, 12, 32, 4),
+        {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+    ),
     "llama-130m": ("llama", (20_480, 1024, 2816, 8, 8, 2), {}),
     "llama-8m": ("llama", (20_480, 256, 704, 4, 4, 2), {"tie_word_embeddings": True}),  # small enough for a CPU
 }
@@ -84,7 +98,8 @@ def build_models(method: str, name: str, dtype: torch.dtype) -> dict[str, Any]:
 
     if name.endswith("lora"):
         model = _quantized(build()) if name.endswith("qlora") else build()
-        return {"model": model, "peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")}
+        targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if "cut" in name else "all-linear"
+        return {"model": model, "peft_config": LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM")}
     return {"model": build(), "ref_model": build().eval()} if method in ("dpo", "kto") else {"model": build()}
 
 

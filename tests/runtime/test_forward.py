@@ -12,7 +12,7 @@ from trl_fused import concatenated_forward
 
 PACKED = """llama qwen2 qwen3 mistral gemma2 gemma3_text phi phi3 granite cohere olmo2 smollm3
 mixtral qwen2_moe qwen3_moe gpt2 gpt_oss"""
-PADDED = "bloom mamba qwen3_next llama4_text roberta doge"
+PADDED = "bloom mamba minimax llama4_text roberta doge"
 
 
 @pytest.mark.parametrize("kind", PACKED.split() + PADDED.split())
@@ -133,7 +133,9 @@ def test_model_is_left_as_it_was():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "mistral", "gemma2", "gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5_text", "lfm2", "bamba"]
+)
 def test_bf16_on_the_gpu_is_as_close_to_fp32_as_the_models_own_pass(kind):
     model = architectures.build(kind).cuda()
     batch = {key: rows.cuda() for key, rows in make_batch().items()}

@@ -135,7 +135,7 @@ def reference_calls_in_shuffled_epochs(folder):
 
 
 def runs_with_graphs(folder, gpu):
-    """On the GPU in bf16, or emulated. The first process has more passes than the second."""
+    """On the GPU in bf16, or emulated. The two processes differ in their passes."""
     runs, replays = {}, []
     with pytest.MonkeyPatch.context() as patch:
         if not gpu:

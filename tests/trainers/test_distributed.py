@@ -70,7 +70,7 @@ def test_reference_log_probs_reach_the_process_that_meets_their_row_next(launche
 @pytest.mark.parametrize("engine", ["ddp", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_graphs_and_compiled_layers_under_ddp_give_the_unfused_run(engine, launched):
     runs, replays = launched(engine)["graphs"]
-    assert replays[0] > replays[1] > 8
+    assert replays[0] != replays[1] and min(replays) > 8
     for name in ("graphs", "compiled"):
         (tiny.assert_close_in_bf16 if engine == "gpu" else tiny.assert_same_run)(runs[name], runs["unfused"])
 

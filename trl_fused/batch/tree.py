@@ -30,6 +30,7 @@ class TokenTree:
     ends: Tensor  # [T] int32: one past each token's last descendant
     counts: Tensor  # [1, T] how many sequences hold each token; 0 for filler
     segments: tuple[Segment, ...] = ()  # on the host; filler is in none
+    tables: tuple[Tensor, ...] = ()  # what a recurrent mixer needs to know of the segments, on the device
 
     def __len__(self) -> int:
         return len(self.ends)

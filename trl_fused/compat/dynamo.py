@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["errors", "mark_dynamic", "settings_for_layers", "tree_leaves"]
+__all__ = ["errors", "mark_dynamic", "settings_for_layers", "tree_leaves", "tree_map"]
 
 
 def errors() -> tuple[type[Exception], ...]:

@@ -66,6 +66,7 @@ class Findings:
     draws_numbers: bool = False  # with or without an effect
     lacks_attention_kernel: bool = False
     waits_for_device: bool = False
+    unfolds: bool = False  # the tree, for its recurrent mixers
     footprint: Footprint | None = None
 
 

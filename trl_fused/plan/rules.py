@@ -79,6 +79,7 @@ RULES = [
     Rule((PASSES,), lambda f: f.findings.cutting_objection),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.lacks_attention_kernel,
          "needs the attention kernel: Triton, an Ampere GPU or later, and heads of at most 256"),
+    Rule((GRAPHS, COMPILE), lambda f: f.findings.unfolds, "its recurrent mixers run on whole sequences"),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.waits_for_device, "its forward pass waits for the device"),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.draws_numbers, "it draws random numbers"),
 ]

@@ -21,6 +21,7 @@ from trl_fused.kernels.attention import Visibility, attend, has_kernel, visibili
 from trl_fused.runtime.recompute import attention_record
 
 _NAME = "trl_fused_packed"
+_ROUNDING = 0.01
 # Arguments that models pass down to attention and that don't change its result.
 _INERT = frozenset(
     "cache_position encoder_hidden_states is_causal labels logits_to_keep output_attentions output_hidden_states "
@@ -38,6 +39,7 @@ class Audit:
     calls = 0
     lacks_kernel = False
     output_bytes = 0  # of all calls
+    uneven = False  # whether queries or keys differ between the places of the row
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def packed_masks(tree: TokenTree, implementation: str, audit: Audit | None) -> I
 
 def _make_mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PackedMask:
     tree, implementation, audit = _CURRENT.get()
-    visible = visibility(tree.ends, tree.position_ids[0], local_size, tree.segments)
+    # A window of 0 is for a mask that no layer uses.
+    visible = visibility(tree.ends, tree.position_ids[0], local_size or None, tree.segments)
     return PackedMask(tree, visible, implementation, audit, audit is None or _is_regular(mask_function, local_size))
 
 
@@ -139,5 +142,7 @@ def _audit(
     if "flash" in mask.implementation and sliding_window != mask.visibility.window:
         raise Objection("its masks and its flash attention disagree on the sliding window")
     audit.calls += 1
+    for part in (query.float(), key.float()):
+        audit.uneven |= bool((part - part[:1]).norm() > _ROUNDING * part.norm())
     audit.lacks_kernel |= not has_kernel(query, value)
     audit.output_bytes += query.shape[1] * (value.shape[-1] * value.itemsize + 4)

@@ -13,23 +13,26 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trl_fused.batch import Examples, Layout, TokenTree, lay_out
+from trl_fused.batch import Examples, Layout, TokenTree, lay_out, to_device
 from trl_fused.compat.devices import drew_numbers, random_state, set_random_state, uses_tf32
 from trl_fused.compat.patching import in_mode, patched, sync_mode, without_gradients
 from trl_fused.compat.peft import no_repacking
+from trl_fused.compat.recurrent import without_broken_fla
 from trl_fused.compat.transformers import PLAIN_CHECKPOINT, no_checkpointing, plain_checkpointing
 from trl_fused.kernels.head import Detail, LogitTransform, backend_for
 from trl_fused.model.adapters import adapter_configs
 from trl_fused.model.anatomy import Anatomy
+from trl_fused.model.mixers import find_mixers
 from trl_fused.plan.facts import Findings, SetUp
 from trl_fused.plan.memory import Saving
 from trl_fused.plan.plan import describe
 from trl_fused.runtime.attention import Audit, Objection
 from trl_fused.runtime.footprint import measure_footprint
 from trl_fused.runtime.head_tap import FusedHead, LogitRecipe, Projection, tapped_head
+from trl_fused.runtime.mixers import Mixer, ways_to_mix
 from trl_fused.runtime.packed import LayerOptions, run_packed
 from trl_fused.runtime.padded import predicting_rows, run_padded, score_output
-from trl_fused.runtime.probe import parameters_on_trial, probe_examples
+from trl_fused.runtime.probe import cut_before, equal_tokens, parameters_on_trial, probe_examples
 
 _TINY, _HUGE = 2.0**-10, 2.0**14
 _COMPARED_PARAMETERS = 16  # spread over the model: all gradients twice over might not fit
@@ -42,6 +45,7 @@ class Checked(NamedTuple):
     findings: Findings
     recipe: LogitRecipe | None = None
     attention_bytes: int = 0  # of all layers' outputs, for each token
+    mixer: type[Mixer] = Mixer
 
 
 def check(
@@ -82,12 +86,12 @@ def check(
         head = FusedHead(anatomy, recipe)
         found = Findings(backend_for(set_up.device).name if anatomy.projections else "module")
         found = replace(found, noisy=bool(agree(trials.noisy)), draws_numbers=bool(agree(trials.draws_numbers)))
-        if may_pack and not found.noisy:
-            waits, objection = attempt(partial(trials.check_packed, head))
+        for mixer in ways_to_mix(anatomy, set_up.device) if may_pack and not found.noisy else ():
+            waits, objection = attempt(partial(trials.check_packed, head, mixer(anatomy)))
             if objection is None:
                 lacks, waits = bool(agree(trials.audit.lacks_kernel)), bool(agree(waits))
-                found = replace(found, lacks_attention_kernel=lacks, waits_for_device=waits)
-                return Checked(found, recipe, trials.audit.output_bytes)
+                found = replace(found, lacks_attention_kernel=lacks, waits_for_device=waits, unfolds=mixer.unfolds)
+                return Checked(replace(found, packing_objection=None), recipe, trials.audit.output_bytes, mixer)
             found = replace(found, packing_objection=objection)
         found = replace(found, head_objection=attempt(partial(trials.check_padded, head))[1])
         if found.head_objection is None and not found.noisy:
@@ -109,11 +113,14 @@ def with_footprint(
     def score(examples: Examples) -> Tensor:
         layout = lay_out(examples, device, packed)
         with patched(no_checkpointing(anatomy.layers)):
-            return _score(model, head, layout, LayerOptions())
+            return _score(model, head, layout, LayerOptions(mixer=checked.mixer(anatomy)))
 
     with _without_a_trace(anatomy, device, trains=True), torch.enable_grad():
         token = int(probe_examples(anatomy, None).sequences.input_ids[0, 0])
         footprint = measure_footprint(anatomy, token, score, checked.attention_bytes, backward)
+    if packed and checked.mixer.unfolds:
+        # A pair's mixers see its prompt twice.
+        footprint = replace(footprint, layer=2 * footprint.layer - footprint.mlp)
     return checked._replace(findings=replace(checked.findings, footprint=footprint))
 
 
@@ -125,6 +132,7 @@ def _without_a_trace(anatomy: Anatomy, device: torch.device, trains: bool) -> Ex
         stack.callback(_restore, buffer, buffer.clone() if buffer.nbytes < 2**20 else buffer)
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(patched(no_repacking(anatomy.model)))
+    stack.enter_context(patched(without_broken_fla(find_mixers(anatomy.layers), device)))
     stack.enter_context(in_mode(anatomy.model, True) if trains else nullcontext())
     stack.enter_context(without_gradients())
     return stack
@@ -207,22 +215,26 @@ class _Trials:
         if not self._close(logps, self.expected[: len(logps)]):
             raise Objection("a sequence's log-probs depend on the rest of its batch")
 
-    def check_packed(self, head: FusedHead) -> bool:
+    def check_packed(self, head: FusedHead, mixer: Mixer) -> bool:
         """Raises if packing is wrong. Returns whether a pass waits for the device."""
         packing, sequences = self.packed.packing, self.packed.sequences
         assert packing is not None
+        self.audit, options = Audit(), LayerOptions(mixer=mixer)
         # All but every second sequence of the row becomes NaN, which spreads to whatever sees it.
         watched = packing.places.amax(1).argsort()[1::2]
         poisoned = torch.ones_like(packing.tree.ends, dtype=torch.bool)
         poisoned[packing.places[watched][sequences.attention_mask[watched] > 0]] = False
         clean = torch.isin(sequences.scored // sequences.input_ids.shape[1], watched)
 
+        # A scan in chunks multiplies later tokens by 0, so it must not get NaN after the tokens that it computes.
+        apart = self._with_tree(cut_before(packing.tree, poisoned.tolist()))
+
         def poison(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
             return output.masked_fill(poisoned[:, None].to(output.device), torch.nan)
 
         with self.anatomy.model.get_input_embeddings().register_forward_hook(poison):
             try:
-                logps = _score(self.model, head, self.packed, LayerOptions(), self.audit)
+                logps = _score(self.model, head, apart, options, self.audit)
             except (TypeError, AttributeError) as error:
                 if "PackedMask" not in str(error):
                     raise
@@ -238,17 +250,23 @@ class _Trials:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with sync_mode("warn") if self.device.type == "cuda" else nullcontext():
-                other = _score(self.model, head, moved, LayerOptions())
-        if torch.equal(other[clean], logps[clean]):
+                other = _score(self.model, head, moved, options)
+        if torch.equal(other[clean], logps[clean]) and self._follows_the_row(options):
             raise Objection("it ignores position ids")
         if self.trained:
-            self._check_gradients(head)
+            self._check_gradients(head, options)
         return any("synchronizing" in str(warning.message) for warning in caught)
 
-    def _check_gradients(self, head: FusedHead) -> None:
+    def _follows_the_row(self, options: LayerOptions) -> bool:
+        """A model without any positions is safe. One that counts the row's tokens treats equal sequences unequally."""
+        audit, tree = Audit(), equal_tokens(int(self.packed.sequences.input_ids[0, 0]))
+        run_packed(self.model, self.anatomy, to_device(tree, self.device), options, audit)
+        return audit.uneven
+
+    def _check_gradients(self, head: FusedHead, options: LayerOptions) -> None:
         """Where training may recompute layers, both passes here do."""
         layers = self.anatomy.layers if self.set_up.checkpointing else []
-        options = LayerOptions(Saving(len(layers)), dict.fromkeys(layers, PLAIN_CHECKPOINT))
+        options = replace(options, saving=Saving(len(layers)), checkpoints=dict.fromkeys(layers, PLAIN_CHECKPOINT))
         with torch.enable_grad():
             with patched(no_checkpointing(self.anatomy.layers)), plain_checkpointing(layers):
                 own = self._gradient(self._own_logps()[0])

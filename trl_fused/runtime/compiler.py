@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from trl_fused.batch import TokenTree
 from trl_fused.compat import dynamo
 from trl_fused.compat.dynamo import tree_leaves
 from trl_fused.compat.patching import without_gradients
@@ -34,6 +35,13 @@ class LayerCompiler:
         self._on_failure = on_failure
         self._tried: set[tuple[Any, ...]] = set()
         self._failed = False
+        self._row: tuple[int, ...] = ()
+
+    def begin_pass(self, tree: TokenTree) -> None:
+        self._row = tree.input_ids.shape
+        for table in tree.tables:
+            if len(table) > 1:
+                dynamo.mark_dynamic(table, 0)
 
     def accepts(
         self,
@@ -46,7 +54,7 @@ class LayerCompiler:
         inputs = tree_leaves((args, kwargs))
         shapes = [item.visibility.window for item in inputs if isinstance(item, PackedMask)]
         flows = [isinstance(item, Tensor) and item.requires_grad and torch.is_grad_enabled() for item in inputs]
-        kind = (type(layer), torch.is_grad_enabled(), recompute, *shapes, *flows)
+        kind = (*map(type, (layer, *layer.children())), torch.is_grad_enabled(), recompute, *shapes, *flows)
         if not self._failed and kind not in self._tried:
             self._tried.add(kind)
             try:
@@ -68,7 +76,7 @@ class LayerCompiler:
         if not torch.is_grad_enabled():
             # Checkpointing makes embeddings require a gradient even here, which would compile the first layer apart.
             args = tuple(item.detach() if isinstance(item, Tensor) else item for item in args)
-        _mark_token_dimensions(tree_leaves((args, kwargs)))
+        _mark_token_dimensions(tree_leaves((args, kwargs)), self._row)
         with dynamo.settings_for_layers():
             return self._compiled(forward, recompute, args, kwargs)
 
@@ -98,10 +106,10 @@ class LayerCompiler:
             self._on_failure(f"compiling failed: {describe(error)}")
 
 
-def _mark_token_dimensions(inputs: list[Any]) -> None:
+def _mark_token_dimensions(inputs: list[Any], row: tuple[int, ...]) -> None:
     """Only the token count varies. With every size and number symbolic, compiling takes several times as long."""
-    for mask in (item for item in inputs if isinstance(item, PackedMask)):
-        mark_dynamic(mask.visibility)
-        for tensor in inputs:
-            if isinstance(tensor, Tensor) and tensor.ndim > 1 and tensor.shape[:2] == mask.tree.input_ids.shape:
-                dynamo.mark_dynamic(tensor, 1)
+    for item in inputs:
+        if isinstance(item, PackedMask):
+            mark_dynamic(item.visibility)
+        elif isinstance(item, Tensor) and item.shape[:2] == row:
+            dynamo.mark_dynamic(item, 1)

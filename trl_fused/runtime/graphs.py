@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from trl_fused.compat.patching import sync_mode
 from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.runtime.gradients import Gradients, SideStreamSink
 from trl_fused.runtime.head_tap import Projection
+from trl_fused.runtime.mixers import Mixer
 
 
 class Decoded(NamedTuple):
@@ -37,8 +38,10 @@ class _Graph:
 class DecoderGraphs:
     """Graphs with gradients and without share one memory pool, sized for the largest graph."""
 
-    def __init__(self, model: nn.Module, gradients: Gradients, sizes: Sequence[int], stream: torch.cuda.Stream) -> None:
-        self.sizes, self._stream = sizes, stream
+    def __init__(
+        self, model: nn.Module, gradients: Gradients, sizes: Sequence[int], stream: torch.cuda.Stream, mixer: Mixer
+    ) -> None:
+        self.sizes, self._stream, self._mixer = sizes, stream, mixer
         self._model, self._gradients = model, gradients
         self._graphs: dict[tuple[int, bool], _Graph] = {}
         self._pool = torch.cuda.graph_pool_handle()
@@ -47,9 +50,9 @@ class DecoderGraphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def serves(self, tokens: int) -> bool:
+    def serves(self, tree: TokenTree) -> bool:
         # A second replay would overwrite the activations that the first one's backward pass needs.
-        return tokens in self.sizes and self._replay is None
+        return len(tree) in self.sizes and self._replay is None and self._mixer.fits_graph(tree)
 
     def lacks(self, differentiable: bool) -> bool:
         return (self.sizes[0], differentiable) not in self._graphs
@@ -59,7 +62,7 @@ class DecoderGraphs:
 
     def capture(self, decoder: Decoder, like: TokenTree, warm_up_all: bool) -> None:
         """In the present gradient mode. The largest comes first, so that the others fit into the memory it used."""
-        trees = [_blank(like, size) for size in sorted(self.sizes, reverse=True)]
+        trees = [self._mixer.prepare(_blank(like, size), for_graph=True) for size in sorted(self.sizes, reverse=True)]
         with ExitStack() as stack:
             twins = {}
             if torch.is_grad_enabled():
@@ -78,9 +81,8 @@ class DecoderGraphs:
 
     def run(self, tree: TokenTree) -> Decoded:
         graph = self._graphs[len(tree), torch.is_grad_enabled()]
-        for name, static in vars(graph.tree).items():
-            if isinstance(static, Tensor):
-                static.copy_(getattr(tree, name))
+        for static, given in zip(_tensors(graph.tree), _tensors(self._mixer.prepare(tree, True)), strict=True):
+            static.copy_(given)
         outputs = _Replay.apply(graph, self.end_pass, torch.empty(0, requires_grad=True))
         self._replay = graph.backward
         return graph.decoded._replace(outputs=outputs)
@@ -122,11 +124,15 @@ class DecoderGraphs:
             graph.capture_end()
 
 
+def _tensors(tree: TokenTree) -> list[Tensor]:
+    return [*(each for each in vars(tree).values() if isinstance(each, Tensor)), *tree.tables]
+
+
 def _blank(like: TokenTree, size: int) -> TokenTree:
     """A row of filler."""
     zeros = like.position_ids.new_zeros(1, size)
     ends = torch.arange(1, size + 1, dtype=like.ends.dtype, device=like.ends.device)
-    return replace(like, input_ids=zeros + like.input_ids[:, :1], position_ids=zeros, ends=ends, counts=zeros + 1)
+    return TokenTree(zeros + like.input_ids[:, :1], zeros, ends, zeros + 1)
 
 
 def _warm_up(decoder: Decoder, tree: TokenTree) -> list[Tensor]:

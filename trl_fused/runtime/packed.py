@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trl_fused.batch import TokenTree
-from trl_fused.compat.patching import forward_name, patched
+from trl_fused.compat.patching import Patch, forward_name, patched
 from trl_fused.compat.transformers import CheckpointFunction, attention_name, is_plain_checkpoint, no_checkpointing
 from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model.anatomy import Anatomy
@@ -17,6 +17,7 @@ from trl_fused.plan.memory import Saving
 from trl_fused.runtime.attention import Audit, packed_attention, packed_masks
 from trl_fused.runtime.compiler import LayerCompiler
 from trl_fused.runtime.layer_kernels import layer_kernels
+from trl_fused.runtime.mixers import Mixer
 from trl_fused.runtime.offload import Shelf
 from trl_fused.runtime.progress import Progress
 from trl_fused.runtime.recompute import recomputed
@@ -32,6 +33,7 @@ class LayerOptions:
     sink: GradientSink | None = None
     captured: bool = False  # into a CUDA graph
     progress: Progress | None = None
+    mixer: Mixer = Mixer()
 
 
 def run_packed(
@@ -42,24 +44,28 @@ def run_packed(
     audit: Audit | None = None,
     router_logits: bool = False,
 ) -> Any:
+    tree = tree if tree.tables else options.mixer.prepare(tree)
     if options.compiler is not None or options.captured:
         tree = replace(tree, segments=())  # Host data would be baked into the compiled code or the graph.
-    layers = _Layers(anatomy, options)
-    patches = [*packed_attention(anatomy.configs), *no_checkpointing(anatomy.layers)]
+    if options.compiler is not None:
+        options.compiler.begin_pass(tree)
+    mixing = [*packed_attention(anatomy.configs), *options.mixer.patches(tree)]
+    layers, patches = _Layers(anatomy, options, mixing), [*mixing, *no_checkpointing(anatomy.layers)]
     for layer in anatomy.layers:
         name = forward_name(layer)
         patches.append((layer, name, partial(layers.run, layer, getattr(layer, name))))
     # A model that gets no mask looks for packed sequences itself, which waits for the device. The mask's only other
     # use is to weigh tokens in a router's auxiliary loss, where a shared prompt counts as often as it is held.
-    inputs: dict[str, Any] = {"attention_mask": tree.counts if router_logits else torch.ones_like(tree.input_ids)}
+    counted = router_logits or audit is not None and hasattr(anatomy.config, "output_router_logits")
+    inputs: dict[str, Any] = {"attention_mask": tree.counts if counted else torch.ones_like(tree.input_ids)}
     inputs |= {"output_router_logits": True} if router_logits else {}
     with packed_masks(tree, attention_name(anatomy.config), audit), patched(patches):
         return model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, **inputs)
 
 
 class _Layers:
-    def __init__(self, anatomy: Anatomy, options: LayerOptions) -> None:
-        self._anatomy, self._options = anatomy, options
+    def __init__(self, anatomy: Anatomy, options: LayerOptions, mixing: list[Patch]) -> None:
+        self._anatomy, self._options, self._mixing = anatomy, options, mixing
         self._shelves: list[Shelf] = []
 
     def run(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -77,11 +83,11 @@ class _Layers:
             forward = layer_kernels(parts, options.sink, lean, saving.tile_tokens)(forward)
         if checkpoint is None:
             return forward(*args, **kwargs)
-        configs = self._anatomy.configs
+        patches = [*self._mixing, *no_checkpointing([layer])]
 
         def rerunnable(*inputs: Any) -> Any:
             # The backward pass comes after `run_packed` has undone its patches.
-            with patched([*packed_attention(configs), *no_checkpointing([layer])]):
+            with patched(patches):
                 return forward(*inputs, **kwargs)
 
         before = self._shelves[-1] if self._shelves else None

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from trl_fused.batch import Examples, build_sequences
+from trl_fused.batch import Examples, TokenTree, build_sequences
+from trl_fused.batch.tree import Segment
 from trl_fused.compat.modules import trained_parameters_swapped
 from trl_fused.model.adapters import adapter_configs
 from trl_fused.model.anatomy import Anatomy
@@ -15,6 +17,7 @@ from trl_fused.model.anatomy import Anatomy
 _SHAPES = [(2, 2, 3), (3, 5, 4), (4, 5, 6)]
 _OWN_PROMPT, _OWN_ANSWER = 8, 8
 _NUDGE = 2e-3
+_EQUAL_TOKENS = 16
 
 
 def probe_examples(anatomy: Anatomy, rows: Examples | None) -> Examples:
@@ -34,6 +37,26 @@ def probe_examples(anatomy: Anatomy, rows: Examples | None) -> Examples:
     ids = nn.utils.rnn.pad_sequence([tokens for tokens, _ in sequences], batch_first=True, padding_value=-100)
     scored = torch.arange(ids.shape[1]) >= torch.tensor([prompt for _, prompt in sequences])[:, None]
     return Examples(build_sequences(ids, ids >= 0, scored), sides=1)
+
+
+def equal_tokens(token: int) -> TokenTree:
+    """Sequences of this one token, which share nothing."""
+    ends, zeros = (
+        torch.arange(1, _EQUAL_TOKENS + 1, dtype=torch.int32),
+        torch.zeros(1, _EQUAL_TOKENS, dtype=torch.int64),
+    )
+    segments = tuple(Segment(place, place + 1, ()) for place in range(_EQUAL_TOKENS))
+    return TokenTree(zeros + token, zeros, ends, zeros + 1, segments)
+
+
+def cut_before(tree: TokenTree, marked: list[bool]) -> TokenTree:
+    """The same tree, with a new segment wherever marked tokens follow others."""
+    segments = []
+    for start, stop, ancestors in tree.segments:
+        cut = next((place for place in range(start, stop) if marked[place]), start)
+        segments += [Segment(start, cut, ancestors)] * (cut > start)
+        segments.append(Segment(cut, stop, ancestors + ((start, cut),) * (cut > start)))
+    return replace(tree, segments=tuple(segments))
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from trl_fused.runtime.compiler import LayerCompiler
 from trl_fused.runtime.gradients import Gradients
 from trl_fused.runtime.graphs import Decoded, DecoderGraphs, stream_for
 from trl_fused.runtime.head_tap import FusedHead, Projection, tapped_head
+from trl_fused.runtime.mixers import Mixer
 from trl_fused.runtime.packed import LayerOptions, run_packed
 from trl_fused.runtime.padded import predicting_rows, run_padded, score_output
 from trl_fused.runtime.processes import Processes
@@ -81,6 +82,7 @@ class Scorer:
         self._gradients: Gradients | None = None
         self._compiler: LayerCompiler | None = None
         self._sink: GradientSink | None = None
+        self._mixer = Mixer()
         self._in_step = False
         self._guards: list[Patch] = no_repacking(self.anatomy.model) if trains else []
         self._signature: list[Any] | None = None
@@ -106,7 +108,7 @@ class Scorer:
 
     def adopt(self, checked: Checked) -> None:
         """Settles the plan from the check of an identical model."""
-        self.checked = checked
+        self.checked, self._mixer = checked, checked.mixer(self.anatomy)
         self.plan = make_plan(self.facts)
         self.mark_current()
 
@@ -155,7 +157,7 @@ class Scorer:
             self.drop_graphs()
         if self._gradients is not None:
             if graph_sizes and (self.graphs is None or self.graphs.sizes != graph_sizes):
-                self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self.stream)
+                self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self.stream, self._mixer)
             self._gradients.attach()
         before = random_state(self.set_up.device) if self.plan.cuda_graphs and self._gradients is None else None
         self._in_step, self._sink = True, GradientSink() if adds_in_place or self.plan.cuda_graphs else None
@@ -243,7 +245,7 @@ class Scorer:
 
     def _replay(self, model: nn.Module, tree: TokenTree, router_logits: bool) -> Decoded | None:
         graphs = self.graphs if self._in_step else None
-        if graphs is None or not graphs.serves(len(tree)):
+        if graphs is None or not graphs.serves(tree):
             return None
         if graphs.lacks(torch.is_grad_enabled()):
             try:
@@ -275,7 +277,7 @@ class Scorer:
         # Compiled code gets neither tiles nor the attention of long segments.
         compiler = self._compiler if self._in_step and self.plan.compile and tokens <= _LONG_PASS else None
         if not torch.is_grad_enabled():
-            return LayerOptions(compiler=compiler)
+            return LayerOptions(compiler=compiler, mixer=self._mixer)
         if self.set_up.sharded and self.budget is not None:
             tokens = int(self._processes.most(tokens))
         saving = self.saving(tokens, packed, in_graph)
@@ -286,7 +288,8 @@ class Scorer:
                 stacklevel=1,
             )
         compiler = None if saving.offloaded or saving.tile_tokens else compiler
-        return LayerOptions(saving, dict(islice(self._checkpoints().items(), saving.recomputed)), compiler, self._sink)
+        checkpoints = dict(islice(self._checkpoints().items(), saving.recomputed))
+        return LayerOptions(saving, checkpoints, compiler, self._sink, mixer=self._mixer)
 
     def _checkpoints(self) -> dict[nn.Module, Any]:
         """The layers that may be recomputed, each with the function that the user chose for it."""

@@ -54,7 +54,8 @@ class Step:
         def all_passes() -> Tensor:
             whole = self._models.set_up.batch_objective is not None
             # The loop's `model.train()` walks every module, and once is enough.
-            with patched([(model.train(), "train", lambda mode=True: model)]), self._models.training():
+            model.train()
+            with patched([(model, "train", lambda mode=True: model)]), self._models.training():
                 losses = self._passes.run(prepare(self.batches), work, True, partial(self._start_again, model), whole)
             return torch.stack(losses).sum()
 

@@ -14,7 +14,6 @@ from trl_fused.kernels.delta_rule import (
     dispatch,
     gated_delta_rule,
     has_kernel,
-    mark_dynamic,
     recurrence,
     self_test,
 )
@@ -156,7 +155,8 @@ def test_one_compiled_graph_serves_every_length():
     compiled = torch.compile(gated_delta_rule, fullgraph=True, backend="inductor" if GPU else "aot_eager")
 
     def call(*arguments):
-        mark_dynamic(arguments[5])
+        for table in (arguments[5].runs, arguments[5].chunks, arguments[5].slots):
+            torch._dynamo.maybe_mark_dynamic(table, 0)
         for part in arguments[:5]:
             torch._dynamo.mark_dynamic(part, 0)
         return compiled(*arguments)

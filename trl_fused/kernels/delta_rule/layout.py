@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_fused.compat.attention_ops import mark_length_dynamic
 from trl_fused.kernels.attention.types import Segment
 
 CHUNK = 64  # tokens
@@ -49,12 +48,6 @@ def build_layout(segments: Sequence[Segment], tokens: int, most_segments: int | 
     chunk_room = len(chunks) if most_segments is None else tokens // CHUNK + run_room
     used_runs = torch.tensor([len(runs)], dtype=torch.int32, device="cpu")
     return Layout(_table(runs, run_room, 4), used_runs, _table(chunks, chunk_room, 2), torch.from_numpy(slots))
-
-
-def mark_dynamic(layout: Layout) -> None:
-    """Lets code that is compiled for this row serve rows of any length."""
-    for part in (layout.runs, layout.chunks, layout.slots):
-        mark_length_dynamic(part)
 
 
 def _runs(segments: Sequence[Segment], tokens: int) -> list[tuple[int, int, int]]:

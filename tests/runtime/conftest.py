@@ -1,0 +1,1 @@
+from bench import bench  # noqa: F401

@@ -1,0 +1,99 @@
+"""Runs a mixer on the packed row itself, with a convolution and a gated delta rule that follow the tree.
+
+Nothing is computed twice and no shape depends on the branches, so CUDA graphs and compiled layers work.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_fused.batch import TokenTree, to_device
+from trl_fused.compat import recurrent
+from trl_fused.compat.patching import Patch
+from trl_fused.kernels.delta_rule import Layout, build_layout, gated_delta_rule
+from trl_fused.model.anatomy import Anatomy
+from trl_fused.model.mixers import find_mixers, reach
+from trl_fused.runtime.mixers.base import Mixer
+
+# A graph has room for so many segments, and for one more with every so many tokens.
+_SEGMENTS, _TOKENS_PER_SEGMENT = 8, 32
+
+
+class InRow(Mixer):
+    def __init__(self, anatomy: Anatomy) -> None:
+        mixers = find_mixers(anatomy.layers)
+        self._reach, self._masks = reach(mixers), recurrent.without_masks(mixers)
+        self._convolving = [
+            (each, vars(each)[recurrent.CONVOLUTION]) for each in recurrent.defining(recurrent.CONVOLUTION, mixers)
+        ]
+        self._recurring = recurrent.defining(recurrent.DELTA_RULE, mixers)
+
+    def prepare(self, tree: TokenTree, for_graph: bool = False) -> TokenTree:
+        room = _room(tree) if for_graph else None
+        tables = _windows(tree, self._reach, room or len(tree.segments))
+        tables += build_layout(tree.segments, len(tree), room) if self._recurring else ()
+        return replace(tree, tables=to_device(tables, tree.ends.device))
+
+    def fits_graph(self, tree: TokenTree) -> bool:
+        return len(tree.segments) <= _room(tree)
+
+    def patches(self, tree: TokenTree) -> list[Patch]:
+        heads, windows, *layout = tree.tables
+        return [
+            *self._masks,
+            *((each, recurrent.CONVOLUTION, partial(_convolve, own, heads, windows)) for each, own in self._convolving),
+            *((each, recurrent.DELTA_RULE, partial(_delta_rule, *layout)) for each in self._recurring),
+        ]
+
+
+def _room(tree: TokenTree) -> int:
+    return _SEGMENTS + len(tree) // _TOKENS_PER_SEGMENT
+
+
+def _windows(tree: TokenTree, reach: int, segments: int) -> tuple[Tensor, ...]:
+    """N distinct tokens [N], among them the first `reach` of every segment, and their paths' last tokens.
+
+    The second tensor is [N, reach + 1], with -1 before a sequence's start.
+    """
+    parents, offsets = np.full(len(tree) + 1, -1), np.full(len(tree), reach)
+    for start, stop, ancestors in tree.segments:
+        parents[start:stop], offsets[start:stop] = np.arange(start - 1, stop - 1), np.arange(stop - start)
+        parents[start] = ancestors[-1][1] - 1 if ancestors else -1
+    # At least two, as the compiler treats a size of 1 apart.
+    columns = [np.argsort(offsets >= reach, kind="stable")[: max(2, segments * reach)]]
+    for _ in range(reach):
+        columns.insert(0, parents[columns[0]])
+    return torch.from_numpy(columns[-1]), torch.from_numpy(np.stack(columns, 1))
+
+
+def _convolve(
+    own: Callable[..., Tensor], heads: Tensor, windows: Tensor, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """[1, channels, T]. The row is right but for each segment's first tokens, which get their true windows."""
+    near = hidden_states[0].t().index_select(0, windows.clamp(min=0).flatten()).unflatten(0, windows.shape)
+    near = near.masked_fill(windows[..., None] < 0, 0).transpose(1, 2)
+    rows, mended = own(hidden_states, *args, **kwargs)[0].t(), own(near, *args, **kwargs)[..., -1]
+    return rows.clone(memory_format=torch.contiguous_format).index_copy_(0, heads, mended).t()[None]
+
+
+def _delta_rule(
+    runs: Tensor,
+    used_runs: Tensor,
+    chunks: Tensor,
+    slots: Tensor,
+    query: Tensor,  # [1, T, heads, D]
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,  # a cache's states, of which a pass has none
+) -> tuple[Tensor, None]:
+    query, key, value, g, beta = (each.squeeze(0) for each in (query, key, value, g, beta))
+    layout = Layout(runs, used_runs, chunks, slots)
+    return gated_delta_rule(query, key, value, g, beta, layout, use_qk_l2norm_in_kernel)[None], None
