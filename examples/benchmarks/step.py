@@ -173,7 +173,8 @@ def contest(workload: Workload, contestant: str, options: argparse.Namespace, pi
 def verdict(logs: list[dict[str, float]], others: list[dict[str, float]]) -> str:
     if logs is others or not logs:
         return ""
-    curves = ({name: {entry["step"]: entry[name] for entry in each} for name in each[0]} for each in (others, logs))
+    names = logs[0].keys() & others[0].keys() - {"epoch"}
+    curves = ({name: {entry["step"]: entry[name] for entry in each} for name in names} for each in (others, logs))
     off = [each for each in differences(*curves, "half" if torch.cuda.is_available() else "full") if not each.agrees]
     return ", ".join(f"{each.metric} is off by {each.largest:.3g}" for each in off) or "SAME"
 
@@ -200,9 +201,7 @@ def main(entry: Any = contest) -> None:
             races.append((name, contestant, process, ours))
     for *_, pipe in races:
         pipe.recv()
-    print(
-        "| workload | contestant | ms a step | speed | s to build | s untimed | GiB allocated | reserved | host | logs |"
-    )
+    print("| workload | contestant | ms | speed | s to build | s untimed | GiB allocated | reserved | host | logs |")
     firsts: dict[str, dict[str, Any]] = {}
     for name, contestant, process, pipe in races:
         pipe.send("go")

@@ -47,7 +47,7 @@ class InRow(Mixer):
         return [
             *self._masks,
             *((each, recurrent.CONVOLUTION, partial(_convolve, own, heads, windows)) for each, own in self._convolving),
-            *((each, recurrent.DELTA_RULE, partial(_delta_rule, *layout)) for each in self._recurring),
+            *((each, recurrent.DELTA_RULE, partial(_delta_rule, tuple(layout))) for each in self._recurring),
         ]
 
 
@@ -82,10 +82,7 @@ def _convolve(
 
 
 def _delta_rule(
-    runs: Tensor,
-    used_runs: Tensor,
-    chunks: Tensor,
-    slots: Tensor,
+    layout: tuple[Tensor, ...],
     query: Tensor,  # [1, T, heads, D]
     key: Tensor,
     value: Tensor,
@@ -95,5 +92,4 @@ def _delta_rule(
     **_: Any,  # a cache's states, of which a pass has none
 ) -> tuple[Tensor, None]:
     query, key, value, g, beta = (each.squeeze(0) for each in (query, key, value, g, beta))
-    layout = Layout(runs, used_runs, chunks, slots)
-    return gated_delta_rule(query, key, value, g, beta, layout, use_qk_l2norm_in_kernel)[None], None
+    return gated_delta_rule(query, key, value, g, beta, Layout(*layout), use_qk_l2norm_in_kernel)[None], None
