@@ -9,7 +9,7 @@ def fresh_buffers_hold_nan(monkeypatch):
     def poisoned(allocate):
         def allocate_nan(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            if tensor.is_floating_point():
+            if type(tensor) is torch.Tensor and not torch.compiler.is_compiling() and tensor.is_floating_point():
                 tensor.detach().fill_(torch.nan)
             return tensor
 

@@ -15,14 +15,14 @@ NORM_EPSILON = tl.constexpr(types.NORM_EPSILON)
 
 
 @triton.jit
-def _tile(index: int, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def _tile(index: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """The offsets of some columns of a buffer's matrix."""
     return index.to(tl.int64) * (ROWS * COLUMNS) + (tl.arange(0, ROWS)[:, None] * COLUMNS + columns[None, :])
 
 
 @triton.jit
 def _in_row(
-    start: int, stop: int, head: int, columns: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr
+    start: tl.tensor, stop: tl.tensor, head: tl.tensor, columns: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of a chunk's tokens in a tensor [T, HEADS, SIZE], and their mask."""
     rows = tl.arange(0, CHUNK)[:, None]
@@ -31,7 +31,7 @@ def _in_row(
 
 
 @triton.jit
-def _gates(totals: tl.tensor, betas: tl.tensor, index: int) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _gates(totals: tl.tensor, betas: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """G, L and β."""
     first, rows = index.to(tl.int64) * CHUNK, tl.arange(0, CHUNK)
     return tl.load(totals + first + rows), tl.load(totals + first + (CHUNK - 1)), tl.load(betas + first + rows)

@@ -69,7 +69,8 @@ def backward(inputs: Inputs, layout: Layout, normalize: bool, grad: Tensor) -> I
         dq, dk = (part.unflatten(1, (inputs.key.shape[1], -1)).sum(2) for part in (dq * dq.shape[2] ** -0.5, dk))
         if normalize:
             dq, dk = _through_norm(inputs.query, dq), _through_norm(inputs.key, dk)
-        return Inputs(*(part.to(grad.dtype).contiguous() for part in (dq, dk, dv)), dg[..., 0], dbeta[..., 0])
+        dq, dk, dv = (part.to(grad.dtype).contiguous() for part in (dq, dk, dv))
+        return Inputs(dq, dk, dv, dg[..., 0], dbeta[..., 0])
 
 
 def _read(layout: Layout) -> _Tree:

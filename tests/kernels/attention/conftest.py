@@ -1,1 +1,0 @@
-from poison import fresh_buffers_hold_nan  # noqa: F401
