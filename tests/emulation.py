@@ -8,9 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from trl_fused.kernels.attention import function
 from trl_fused.kernels.delta_rule import function as delta_rule
-from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.plan import rules
-from trl_fused.runtime import attention, compiler, graphs, scorer
+from trl_fused.runtime import attention, compiler, graphs
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -60,6 +59,4 @@ def emulate_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(scorer, "stream_for", lambda device, purpose: torch.cpu.Stream())
-    monkeypatch.setattr(torch.cuda, "current_stream", torch.cpu.current_stream)
-    monkeypatch.setattr(graphs, "_side_stream_sink", lambda device: GradientSink())
+    monkeypatch.setattr(graphs, "_capture_stream", lambda device: None)

@@ -17,6 +17,7 @@ from trl_fused.compat import recurrent
 from trl_fused.compat.patching import patched
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.facts import Request
+from trl_fused.plan.memory import Budget, Saving
 from trl_fused.runtime.forward import scorer_for
 from trl_fused.runtime.mixers import InRow, Unfolded, unfolded
 
@@ -169,6 +170,20 @@ def test_pass_with_more_branches_than_a_graph_has_room_for_runs_without_it(bench
     bench.assert_same(tiny.outcome(fast), tiny.outcome(plain))
 
 
+def test_compiled_layers_hand_out_the_routers_logits(bench, monkeypatch):
+    monkeypatch.setattr(Budget, "saving", lambda *args: Saving(recomputed=1))
+
+    def build(path, **overrides):
+        # Every token takes every expert, so that rounding can't change the routing.
+        policy = family("qwen3_moe", num_experts_per_tok=4, experts_implementation="batched_mm")
+        return bench.trainer("DPO", path, policy, router_aux_loss_coef=1.0, max_steps=2, **overrides)
+
+    fast = build("fused", fused_compile=True)
+    actual = tiny.outcome(fast)
+    assert fast.plan.compile and actual[0][0]["aux_loss"] > 0, fast.plan
+    bench.assert_same(actual, tiny.outcome(build("unfused")))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bench", ["gpu"], indirect=True)
 @pytest.mark.parametrize(
@@ -176,7 +191,7 @@ def test_pass_with_more_branches_than_a_graph_has_room_for_runs_without_it(bench
     [
         ("gpt_oss", {}, EVERYTHING),
         ("qwen3_moe", {}, EVERYTHING),
-        ("qwen3_moe", dict(output_router_logits=True), dict(fused_cuda_graphs=True)),
+        ("qwen3_moe", {}, dict(fused_cuda_graphs=True)),
     ],
 )
 def test_experts_under_graphs_give_the_unfused_run(bench, kind, changes, overrides):

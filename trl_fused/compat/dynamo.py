@@ -21,6 +21,7 @@ def mark_dynamic(tensor: Tensor, dimension: int) -> None:
 def settings_for_layers() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(
         recompile_limit=64,
+        skip_nnmodule_hook_guards=False,  # or a hook that is added later would never run
         optimize_ddp=False,  # it would cut one layer's graph at DDP's bucket edges
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # transformers sets context variables, and resets them
     )

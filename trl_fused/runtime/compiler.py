@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trl_fused.batch import TokenTree
 from trl_fused.compat import dynamo
 from trl_fused.compat.dynamo import tree_leaves
+from trl_fused.compat.outputs import Collected, Relay, relaying
 from trl_fused.compat.patching import without_gradients
 from trl_fused.kernels.attention import mark_dynamic
 from trl_fused.plan.plan import describe
@@ -21,10 +22,16 @@ COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
 _TOLERANCE = 0.05
 
 
-def _call(forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if recompute:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-    return forward(*args, **kwargs)
+def _call(
+    forward: Callable[..., Any],
+    recompute: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    relay: Relay,
+    names: tuple[str, ...],
+) -> tuple[Any, Collected]:
+    layer = partial(relay.call, names, partial(forward, **kwargs))
+    return checkpoint(layer, *args, use_reentrant=False) if recompute else layer(*args)
 
 
 class LayerCompiler:
@@ -34,7 +41,7 @@ class LayerCompiler:
         self._compiled = torch.compile(_call, fullgraph=True, **COMPILE_OPTIONS)
         self._on_failure = on_failure
         self._tried: set[tuple[Any, ...]] = set()
-        self._failed = False
+        self._failed, self._relay = False, Relay()
         self._row: tuple[int, ...] = ()
 
     def begin_pass(self, tree: TokenTree) -> None:
@@ -67,18 +74,28 @@ class LayerCompiler:
 
     def run(self, forward: Callable[..., Any], recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._run(forward, recompute, args, kwargs)
+            return self._run(forward, recompute, args, kwargs, collects=True)
         except dynamo.errors() as error:
             self._fail(error)
             return forward(*args, **kwargs)
 
-    def _run(self, forward: Callable[..., Any], recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self,
+        forward: Callable[..., Any],
+        recompute: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        collects: bool,
+    ) -> Any:
         if not torch.is_grad_enabled():
             # Checkpointing makes embeddings require a gradient even here, which would compile the first layer apart.
             args = tuple(item.detach() if isinstance(item, Tensor) else item for item in args)
         _mark_token_dimensions(tree_leaves((args, kwargs)), self._row)
-        with dynamo.settings_for_layers():
-            return self._compiled(forward, recompute, args, kwargs)
+        with dynamo.settings_for_layers(), relaying(self._relay) as wanted:
+            output, collected = self._compiled(forward, recompute, args, kwargs, self._relay, tuple(wanted))
+        for name in wanted if collects else ():
+            wanted[name] += collected[name]
+        return output
 
     def _try(
         self,
@@ -88,12 +105,13 @@ class LayerCompiler:
         kwargs: dict[str, Any],
         recompute: bool,
     ) -> None:
-        with without_gradients():
+        # Neither trial may add to what the model's pass collects.
+        with without_gradients(), relaying(Relay()):
             expected = tree_leaves(forward(*args, **kwargs))[0].float()
         args = tuple(
             item.detach().requires_grad_(item.requires_grad) if isinstance(item, Tensor) else item for item in args
         )
-        actual = tree_leaves(self._run(forward, recompute, args, kwargs))[0]
+        actual = tree_leaves(self._run(forward, recompute, args, kwargs, collects=False))[0]
         if (actual - expected).norm() > _TOLERANCE * expected.norm():
             raise RuntimeError("the compiled layer's output differs from the layer's own")
         if actual.requires_grad:

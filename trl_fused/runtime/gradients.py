@@ -1,7 +1,5 @@
 """The gradients of a step's passes: the buffers that they add up in, and their one reduction over processes."""
 
-from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +7,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trl_fused.compat.patching import replaced
-from trl_fused.kernels.layer.sink import GradientSink
-
-_WORK_IN_FLIGHT = 8
 
 
 class Gradients:
@@ -43,26 +38,6 @@ class Gradients:
 
     def _where(self) -> list[tuple[int, bool]]:
         return [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
-
-
-class SideStreamSink(GradientSink):
-    """Within a capture, puts the weights' gradients on a branch of the graph, since nothing waits for them."""
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
-        self._in_flight: deque[tuple[torch.cuda.Event, tuple[Any, ...]]] = deque()
-
-    def run(self, work: Callable[[], None], *tensors: Any) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()
-        self._in_flight.append((self._stream.record_event(), tensors))
-        self.join(_WORK_IN_FLIGHT)
-
-    def join(self, leaving: int = 0) -> None:
-        """The memory that a piece of work reads is free again only once the main stream has waited for it."""
-        while len(self._in_flight) > leaving:
-            torch.cuda.current_stream().wait_event(self._in_flight.popleft()[0])
 
 
 def reduce_gradients(ddp: DistributedDataParallel) -> None:

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from trl_fused.batch import TokenTree
 from trl_fused.compat.modules import trained_parameters_swapped
 from trl_fused.compat.patching import sync_mode
-from trl_fused.kernels.layer.sink import GradientSink
-from trl_fused.runtime.gradients import Gradients, SideStreamSink
+from trl_fused.runtime.gradients import Gradients
 from trl_fused.runtime.head_tap import Projection
 from trl_fused.runtime.mixers import Mixer
 
@@ -23,7 +22,7 @@ class Decoded(NamedTuple):
     outputs: Sequence[Tensor]  # [T, ...] each: the hidden states, then any router's logits
 
 
-Decoder = Callable[[TokenTree, GradientSink, bool], Decoded]  # the last says whether it is being captured
+Decoder = Callable[[TokenTree, bool], Decoded]  # the last says whether it is being captured
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,8 @@ class _Graph:
 class DecoderGraphs:
     """Graphs with gradients and without share one memory pool, sized for the largest graph."""
 
-    def __init__(
-        self, model: nn.Module, gradients: Gradients, sizes: Sequence[int], stream: torch.cuda.Stream, mixer: Mixer
-    ) -> None:
-        self.sizes, self._stream, self._mixer = sizes, stream, mixer
+    def __init__(self, model: nn.Module, gradients: Gradients, sizes: Sequence[int], mixer: Mixer) -> None:
+        self.sizes, self._mixer = sizes, mixer
         self._model, self._gradients = model, gradients
         self._graphs: dict[tuple[int, bool], _Graph] = {}
         self._pool = torch.cuda.graph_pool_handle()
@@ -90,28 +87,23 @@ class DecoderGraphs:
     def _capture(self, decoder: Decoder, tree: TokenTree, outputs: list[Tensor], grads: list[Tensor]) -> _Graph:
         outputs, grads = ([each[: len(tree)] for each in buffers] for buffers in (outputs, grads))
         device, backward = tree.ends.device, None
-        sink = _side_stream_sink(device)
-        with self._recording() as forward:
-            decoded = decoder(tree, sink, True)
+        with self._recording(device) as forward:
+            decoded = decoder(tree, True)
             for static, output in zip(outputs, decoded.outputs, strict=True):
                 static.copy_(output.detach())
         if torch.is_grad_enabled():
-            with self._recording() as backward:
-                try:
-                    _backward(decoded.outputs, grads)
-                finally:
-                    if isinstance(sink, SideStreamSink):
-                        sink.join()
+            with self._recording(device) as backward:
+                _backward(decoded.outputs, grads)
         return _Graph(tree, forward, backward, decoded._replace(outputs=outputs), grads)
 
     @contextmanager
-    def _recording(self) -> Iterator[torch.cuda.CUDAGraph]:
+    def _recording(self, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache every time.
         graph = torch.cuda.CUDAGraph()
         # A cast cached outside the graph would be stale at replay, and one cached inside holds nothing yet.
         torch.clear_autocast_cache()
         # A host sync that reaches CUDA spoils the capture, whereas a Python error lets it end cleanly.
-        with torch.cuda.stream(self._stream), sync_mode("error"):
+        with torch.cuda.stream(_capture_stream(device)), sync_mode("error"):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 yield graph
@@ -137,7 +129,7 @@ def _blank(like: TokenTree, size: int) -> TokenTree:
 
 def _warm_up(decoder: Decoder, tree: TokenTree) -> list[Tensor]:
     """Adds zeros to the gradients. Returns empty tensors like the outputs."""
-    outputs = decoder(tree, GradientSink(), False).outputs
+    outputs = decoder(tree, False).outputs
     if torch.is_grad_enabled():
         _backward(outputs, [torch.zeros_like(each) for each in outputs])
     return [each.new_empty(0, *each.shape[1:]) for each in outputs]
@@ -151,13 +143,9 @@ def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
 
 
-def _side_stream_sink(device: torch.device) -> GradientSink:
-    return SideStreamSink(stream_for(device, "gradients"))
-
-
 @cache
-def stream_for(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """One for each purpose and no more, as cuBLAS keeps a workspace for each stream that it has seen."""
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, as cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 

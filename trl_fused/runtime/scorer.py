@@ -29,7 +29,7 @@ from trl_fused.plan.rules import COMPILE, GRAPHS, PACKING, objections
 from trl_fused.runtime.check import Checked, check, with_footprint
 from trl_fused.runtime.compiler import LayerCompiler
 from trl_fused.runtime.gradients import Gradients
-from trl_fused.runtime.graphs import Decoded, DecoderGraphs, stream_for
+from trl_fused.runtime.graphs import Decoded, DecoderGraphs
 from trl_fused.runtime.head_tap import FusedHead, Projection, tapped_head
 from trl_fused.runtime.mixers import Mixer
 from trl_fused.runtime.packed import LayerOptions, run_packed
@@ -137,11 +137,6 @@ class Scorer:
         return tuple(self.graphs.sizes) if self.graphs is not None and self._in_step else ()
 
     @property
-    def stream(self) -> torch.cuda.Stream:
-        """For captures. Graphs that run at the same time must not share the cuBLAS workspace of one."""
-        return stream_for(self.set_up.device, "policy" if self.differentiable else "reference")
-
-    @property
     def keeps_gradients(self) -> bool:
         return self._gradients is not None
 
@@ -157,7 +152,7 @@ class Scorer:
             self.drop_graphs()
         if self._gradients is not None:
             if graph_sizes and (self.graphs is None or self.graphs.sizes != graph_sizes):
-                self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self.stream, self._mixer)
+                self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self._mixer)
             self._gradients.attach()
         before = random_state(self.set_up.device) if self.plan.cuda_graphs and self._gradients is None else None
         self._in_step, self._sink = True, GradientSink() if adds_in_place or self.plan.cuda_graphs else None
@@ -257,9 +252,7 @@ class Scorer:
                 return None
         return graphs.run(tree)
 
-    def _decode(
-        self, model: nn.Module, router_logits: bool, tree: TokenTree, sink: GradientSink, captured: bool
-    ) -> Decoded:
+    def _decode(self, model: nn.Module, router_logits: bool, tree: TokenTree, captured: bool) -> Decoded:
         """The forward pass up to the head."""
         calls: list[tuple[Projection, Tensor]] = []
 
@@ -267,7 +260,7 @@ class Scorer:
             calls.append((projection, hidden.squeeze(0)))
             return hidden.new_zeros(*hidden.shape[:-1], 1)
 
-        options = replace(self._options(len(tree), packed=True, in_graph=True), sink=sink, captured=captured)
+        options = replace(self._options(len(tree), packed=True, in_graph=True), captured=captured)
         with self._role(), tapped_head(self.anatomy, replacement):
             output = run_packed(model, self.anatomy, replace(tree, segments=()), options, router_logits=router_logits)
         projection, hidden = calls.pop()

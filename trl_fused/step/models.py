@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import psutil
-import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor, nn
@@ -35,9 +33,6 @@ _HEAD_BYTES = 256 * MIB
 HOST_SHARE = 0.75  # of the available host memory, for all processes of a machine together
 _LOWERING = 0.7
 _LONG_EXAMPLE = 8192
-BESIDE = True
-_A = TypeVar("_A")
-_B = TypeVar("_B")
 
 
 class Models:
@@ -157,25 +152,6 @@ class Models:
             for scorer in self.scorers:
                 stack.enter_context(scorer.step(sizes, adds_in_place=self.in_passes and not self.set_up.sharded))
             yield
-
-    def side_by_side(self, reference: Callable[[], _A], policy: Callable[[], _B]) -> tuple[_A, _B]:
-        """The reference goes first, while memory is free. If both have graphs, they share the GPU."""
-        if not (
-            BESIDE
-            and self.in_passes
-            and self.reference is not None
-            and self.reference.scorer.graph_sizes
-            and self.policy.graph_sizes
-        ):
-            return reference(), policy()
-        main, beside = torch.cuda.current_stream(), self.reference.scorer.stream
-        beside.wait_stream(main)
-        try:
-            with torch.cuda.stream(beside):
-                first = reference()
-            return first, policy()
-        finally:
-            main.wait_stream(beside)
 
     def begin_step(self, has_optimizer_state: bool) -> None:
         # Only after the first step is it known what the optimizer takes.

@@ -91,9 +91,8 @@ class DPOTrainer(ReferenceTrainer, trl.DPOTrainer):
 
     def _losses(self, model: nn.Module, batch: Mapping[str, Any], means: Means) -> tuple[Losses, Forward]:
         layout = self._layout(batch)
-        reference, forward = self._models.side_by_side(
-            lambda: self._reference_logps(batch), lambda: self.concatenated_forward(model, batch)
-        )
+        # The reference goes first, while memory is free.
+        reference, forward = self._reference_logps(batch), self.concatenated_forward(model, batch)
         lengths = layout.sequences.completion_mask.sum(1).view(2, -1).to(forward["chosen_logps"].device)
 
         def dpo_loss(part: slice, *logps: Tensor) -> tuple[Tensor, ...]:

@@ -104,10 +104,8 @@ class KTOTrainer(ReferenceTrainer, trl.KTOTrainer):
         def score(layout: Layout) -> Tensor:
             if self.precompute_ref_logps:
                 return self._score_policy(model, layout)
-            reference, logps = self._models.side_by_side(
-                lambda: self._score_reference(self._reference().model, layout)[0],
-                lambda: self._score_policy(model, layout),
-            )
+            reference = self._score_reference(self._reference().model, layout)[0]
+            logps = self._score_policy(model, layout)
             return logps - reference.to(logps)
 
         for batch in batches:
@@ -133,10 +131,8 @@ class KTOTrainer(ReferenceTrainer, trl.KTOTrainer):
         if batch and "label" not in batch:
             raise ValueError("The batch lacks label. A collator must return what TRL's own does.")
         examples = self._layout(batch).examples
-        (ref_logps, ref_kl_logps), (kl_logps, forward) = self._models.side_by_side(
-            lambda: self._reference_logps(batch),
-            lambda: (self._kl_logps(model, batch), self.concatenated_forward(model, batch)),
-        )
+        ref_logps, ref_kl_logps = self._reference_logps(batch)
+        kl_logps, forward = self._kl_logps(model, batch), self.concatenated_forward(model, batch)
         kl = examples.columns.get("kl", torch.zeros_like(ref_logps))
         if kl_logps is not None:
             kl = estimate_kl(self.accelerator, [(kl_logps - ref_kl_logps.to(kl_logps))[: examples.real]]).expand(

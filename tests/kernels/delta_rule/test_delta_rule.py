@@ -87,14 +87,18 @@ def test_every_path_gets_what_transformers_gives_it_alone(normalize):
 @settings(max_examples=50 if GPU else 3)
 @given(tree=trees(most=3))
 def test_kernels_match_the_recurrence_on_random_trees(tree):
+    inputs = draw(tree, (1, 16, 1, 16), HALF)
+    # A lone token's output is its query times its key. Were that near 0, no relative error would bound the rounding.
+    inputs[0] = inputs[0] + inputs[1]
     with backend("triton"):
-        assert_like_recurrence(tree, draw(tree, (1, 16, 1, 16), HALF), most_segments=4)
+        assert_like_recurrence(tree, inputs, most_segments=4)
 
 
 @needs_triton
 @pytest.mark.parametrize(
     ("shape", "decay", "normalize"),
-    [((2, 24, 4, 16), 0.03, True), ((1, 128, 1, 40), 0.0, False), ((1, 16, 1, 16), 8.0, True)],
+    [((2, 24, 4, 16), 0.03, True), ((1, 128, 1, 40), 0.0, False), ((1, 16, 1, 16), 8.0, True)]
+    + [((1, 64, 2, 64), 0.03, True), ((2, 96, 2, 192), 0.03, True), ((16, 128, 16, 128), 0.03, True)] * GPU,
 )
 def test_kernels_match_the_recurrence_at_forks(shape, decay, normalize):
     tree = FORKS if shape[2] == 1 or GPU else grow([(0, 30), (10, 9)])

@@ -31,6 +31,15 @@ def _in_row(
 
 
 @triton.jit
+def _transposed(square: tl.tensor, scratch: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """By way of memory. For Hopper, Triton 3.4 to 3.7 compile `tl.trans` of a product wrongly at some sizes."""
+    offsets = _tile(index, tl.arange(0, CHUNK), CHUNK, CHUNK)
+    tl.store(scratch + offsets, square)
+    tl.debug_barrier()
+    return tl.trans(tl.load(scratch + offsets, volatile=True))
+
+
+@triton.jit
 def _gates(totals: tl.tensor, betas: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """G, L and β."""
     first, rows = index.to(tl.int64) * CHUNK, tl.arange(0, CHUNK)
@@ -221,6 +230,8 @@ def chunk_grads(
     keys: tl.tensor,
     totals: tl.tensor,
     betas: tl.tensor,
+    scratch: tl.tensor,  # like `scores`
+    more_scratch: tl.tensor,
     chunks: tl.tensor,
     states: tl.tensor,
     updates: tl.tensor,
@@ -301,9 +312,9 @@ def chunk_grads(
 
     score_grad, system_grad = query_key.to(k.dtype), (b[:, None] * key_key).to(k.dtype)
     dq = tl.dot(score_grad, k, by_output) * scale
-    dk = tl.dot(tl.trans(score_grad), q, dk)
+    dk = tl.dot(_transposed(score_grad, scratch, index), q, dk)
     dk = tl.dot(system_grad, k, dk)
-    dk = tl.dot(tl.trans(system_grad), k, dk)
+    dk = tl.dot(_transposed(system_grad, more_scratch, index), k, dk)
     if NORMALIZE:
         shared, real = _in_row(start, stop, head // GROUP, depth, HEADS // GROUP, D)
         dq = _through_norm(tl.load(query + shared, real, 0.0).to(tl.float32), dq)

@@ -49,7 +49,7 @@ def backward(inputs: Inputs, layout: Layout, normalize: bool, grad: Tensor) -> I
         _scan(kernels.scan, prepared, layout, run_states, value, None, states, updates)
         _scan(kernels.scan_back, prepared, layout, run_states.zero_(), grad, after_grads, residual_grads)
         kernels.chunk_grads[(chunks * heads,)](
-            *(*prepared[:4], layout.chunks, states, updates, after_grads, residual_grads, grad, query, key, value),
+            *(*prepared, layout.chunks, states, updates, after_grads, residual_grads, grad, query, key, value),
             *grads,
             *_key_arguments(inputs, normalize),
             *(value_size, _whole_widths(value_size), _WIDTH),

@@ -3,14 +3,13 @@
 Nothing is computed twice and no shape depends on the branches, so CUDA graphs and compiled layers work.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_fused.batch import TokenTree, to_device
 from trl_fused.compat import recurrent
@@ -22,15 +21,14 @@ from trl_fused.runtime.mixers.base import Mixer
 
 # A graph has room for so many segments, and for one more with every so many tokens.
 _SEGMENTS, _TOKENS_PER_SEGMENT = 8, 32
+_ACTIVATIONS = dict.fromkeys(("silu", "swish"), nn.functional.silu)
 
 
 class InRow(Mixer):
     def __init__(self, anatomy: Anatomy) -> None:
         mixers = find_mixers(anatomy.layers)
         self._reach, self._masks = reach(mixers), recurrent.without_masks(mixers)
-        self._convolving = [
-            (each, vars(each)[recurrent.CONVOLUTION]) for each in recurrent.defining(recurrent.CONVOLUTION, mixers)
-        ]
+        self._convolving = recurrent.defining(recurrent.CONVOLUTION, mixers)
         self._recurring = recurrent.defining(recurrent.DELTA_RULE, mixers)
 
     def prepare(self, tree: TokenTree, for_graph: bool = False) -> TokenTree:
@@ -46,7 +44,7 @@ class InRow(Mixer):
         heads, windows, *layout = tree.tables
         return [
             *self._masks,
-            *((each, recurrent.CONVOLUTION, partial(_convolve, own, heads, windows)) for each, own in self._convolving),
+            *((each, recurrent.CONVOLUTION, partial(_convolve, heads, windows)) for each in self._convolving),
             *((each, recurrent.DELTA_RULE, partial(_delta_rule, tuple(layout))) for each in self._recurring),
         ]
 
@@ -72,13 +70,28 @@ def _windows(tree: TokenTree, reach: int, segments: int) -> tuple[Tensor, ...]:
 
 
 def _convolve(
-    own: Callable[..., Tensor], heads: Tensor, windows: Tensor, hidden_states: Tensor, *args: Any, **kwargs: Any
+    heads: Tensor,
+    windows: Tensor,
+    hidden_states: Tensor,  # [1, channels, T]
+    weight: Tensor,  # [channels, taps]
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
 ) -> Tensor:
-    """[1, channels, T]. The row is right but for each segment's first tokens, which get their true windows."""
-    near = hidden_states[0].t().index_select(0, windows.clamp(min=0).flatten()).unflatten(0, windows.shape)
-    near = near.masked_fill(windows[..., None] < 0, 0).transpose(1, 2)
-    rows, mended = own(hidden_states, *args, **kwargs)[0].t(), own(near, *args, **kwargs)[..., -1]
-    return rows.clone(memory_format=torch.contiguous_format).index_copy_(0, heads, mended).t()[None]
+    """Along the row, which is right but for each segment's first tokens. Those get their true windows."""
+    rows, taps = hidden_states.squeeze(0).t(), weight.float().t()
+    span = (len(taps) - 1) * dilation
+    # Sums of shifted rows, since `conv1d` wants the channels first, and is several times slower than these compiled.
+    padded = nn.functional.pad(rows, (0, 0, span, 0))
+    total = padded[span:] * taps[-1]
+    for tap in range(len(taps) - 1):
+        total = torch.addcmul(total, padded[tap * dilation : tap * dilation + rows.shape[0]], taps[tap])
+    windows = windows[:, windows.shape[1] - 1 - span :: dilation]
+    near = rows.index_select(0, windows.clamp(min=0).flatten()).unflatten(0, windows.shape)
+    total = total.index_copy(0, heads, (near.masked_fill(windows[..., None] < 0, 0) * taps).sum(1))
+    total = (total if bias is None else total + bias).to(rows.dtype)
+    return (total if activation is None else _ACTIVATIONS[activation](total)).t()[None]
 
 
 def _delta_rule(
