@@ -31,6 +31,7 @@ class TokenTree:
     counts: Tensor  # [1, T] how many sequences hold each token; 0 for filler
     segments: tuple[Segment, ...] = ()  # on the host; filler is in none
     tables: tuple[Tensor, ...] = ()  # what a recurrent mixer needs to know of the segments, on the device
+    both_ways: tuple[Segment, ...] = ()  # on the host: runs whose tokens see the run's later ones too
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -47,7 +48,7 @@ def build_tree(sequences: Sequence[np.ndarray], sizes: Sequence[int] = ()) -> tu
         stop = size + len(sequences[index]) - len(shared)
         paths[index] = np.concatenate([shared, np.arange(size, stop)])
         if stop > size:
-            segments.append(Segment(size, stop, _ranges(shared)))
+            segments.append(Segment(size, stop, ranges(shared)))
         size, previous = stop, index
 
     # No model takes a row without a token.
@@ -76,6 +77,6 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _ranges(path: np.ndarray) -> tuple[tuple[int, int], ...]:
+def ranges(path: np.ndarray) -> tuple[tuple[int, int], ...]:
     runs = np.split(path, np.flatnonzero(np.diff(path) != 1) + 1)
     return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))

@@ -18,6 +18,7 @@ from trl_fused.batch import TokenTree
 from trl_fused.compat.patching import Patch
 from trl_fused.compat.transformers import attention_patches
 from trl_fused.kernels.attention import Visibility, attend, has_kernel, visibility
+from trl_fused.runtime.both_ways import attend_both_ways
 from trl_fused.runtime.recompute import attention_record
 
 _NAME = "trl_fused_packed"
@@ -121,6 +122,10 @@ def _attend(
     out, lse = attend(query, key, value, mask.visibility, scale, softcap, s_aux, record.recall() if record else None)
     if record:
         record.note(out, lse)
+    if mask.tree.both_ways:
+        if softcap is not None or s_aux is not None:
+            raise Objection("it attends both ways within an image, with a soft cap or sinks")
+        out = attend_both_ways(out, query, key, value, mask.tree.both_ways, mask.visibility.window, scale)
     return out[None], None
 
 

@@ -37,7 +37,7 @@ class LayerOptions:
 
 
 def run_packed(
-    model: nn.Module,
+    model: Callable[..., Any],
     anatomy: Anatomy,
     tree: TokenTree,
     options: LayerOptions,
