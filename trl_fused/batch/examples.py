@@ -56,12 +56,14 @@ class Examples:
         return Examples(self.kl, 1, repeats=self.repeats)
 
     def digest(self, index: int) -> bytes:
-        """Covers an example's tokens, and which of them are scored."""
+        """Covers an example's tokens and images, and which tokens are scored."""
         digest, sequences = hashlib.blake2b(digest_size=16), self.sequences
         for row in self.rows(index):
             digest.update(sequences.lengths[row].to_bytes(8))
             for tensor in (sequences.input_ids, sequences.loss_mask):
                 digest.update(tensor.numpy()[row, : sequences.lengths[row]].tobytes())
+            for image in sequences.images.rows[row] if sequences.images else ():
+                digest.update(image.digest)
         return digest.digest()
 
     @staticmethod

@@ -1,16 +1,26 @@
 """The examples of one pass, as the models get them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trl_fused.batch.examples import Examples
+from trl_fused.batch.images import Images
 from trl_fused.batch.sequences import Sequences
 from trl_fused.batch.transfer import to_device
-from trl_fused.batch.tree import TokenTree, build_tree
+from trl_fused.batch.tree import Segment, TokenTree, build_tree, ranges
+
+
+class PackedImages(NamedTuple):
+    """The images of a row."""
+
+    inputs: dict[str, Tensor]  # for the model, on the device
+    segments: tuple[Segment, ...]  # each one's tokens, in the row's order
+    origins: np.ndarray  # [T] for each token of the row, a place in the flattened padded batch that holds it
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class Packing:
     tree: TokenTree
     places: Tensor  # [B, T] where each token of the padded batch lies in the tree's row
     sources: Tensor  # [N] the token of the row whose hidden state predicts each scored token
+    images: PackedImages | None = None
 
     def pick(self, hidden: Tensor) -> Tensor:
         """From the row's hidden states, the [N, H] that predict the scored tokens."""
@@ -34,12 +45,29 @@ class Layout:
 
 
 def lay_out(examples: Examples, device: torch.device, packed: bool, sizes: Sequence[int] = ()) -> Layout:
-    """Images can't be packed, so a batch that has any gets no packing."""
+    """A batch with inputs that can't be divided among its sequences gets no packing."""
     sequences, packing = examples.sequences, None
-    if packed and not sequences.extras:
-        tree, paths = build_tree(sequences.tokens(), sizes)
+    if packed and sequences.separable:
+        tree, paths = build_tree(sequences.keys(), sizes)
         places = np.zeros(sequences.input_ids.shape, np.int64)
         places[sequences.attention_mask.numpy() > 0] = np.concatenate(paths)
         sources = places.ravel()[sequences.scored.numpy() - 1]
         packing = Packing(tree, torch.from_numpy(places), torch.from_numpy(sources))
+        if sequences.images is not None and sequences.images.tokens:
+            packing = _with_images(packing, paths, sequences.images, device)
     return Layout(examples, to_device(sequences, device), to_device(packing, device))
+
+
+def _with_images(packing: Packing, paths: list[np.ndarray], images: Images, device: torch.device) -> Packing:
+    """Sequences share an image's keys wholly or not at all, so each image is one run of the row."""
+    tree, found = packing.tree, {}
+    origins = np.zeros(len(tree), np.int64)
+    for row, path in enumerate(paths):
+        origins[path] = row * packing.places.shape[1] + np.arange(len(path))
+        for image in images.rows[row]:
+            start = int(path[image.start])
+            found[Segment(start, start + image.tokens, ranges(path[: image.start]))] = image
+    tree = replace(tree, input_ids=tree.input_ids.masked_fill(tree.input_ids < 0, images.placeholder))
+    segments = tuple(sorted(found))
+    inputs = images.model_inputs([found[segment] for segment in segments], tree.input_ids)
+    return replace(packing, tree=tree, images=PackedImages(to_device(inputs, device), segments, origins))

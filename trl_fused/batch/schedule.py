@@ -23,6 +23,7 @@ class PassSizes:
     packed: bool = True
     fixed: tuple[int, ...] = ()  # a packed pass is filled up to one of these, if any holds it
     multiple: int = 1  # of a padded pass's width
+    image_weight: float = 1  # an image token counts as so many, for what the vision tower keeps
 
 
 class _Unit(NamedTuple):
@@ -36,7 +37,7 @@ def schedule(batches: Sequence[Examples], sizes: PassSizes, whole_batches: bool 
     """Each real example is in exactly one pass. Within a pass, examples keep the order of their batches."""
     units = []
     for number, batch in enumerate(batches):
-        tokens, real = batch.sequences.tokens(), range(batch.real)
+        tokens, real = batch.sequences.keys(sizes.image_weight), range(batch.real)
         for part in [real] if whole_batches and real else ([index] for index in real):
             sequences = [tokens[row] for index in part for row in batch.rows(index)]
             units.append(_Unit([(number, index) for index in part], sequences))

@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from trl_fused.batch.images import Images, gather_images
+from trl_fused.batch.transfer import to_device
 
 IGNORE_INDEX = -100
 _PER_TOKEN_INPUTS = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
@@ -25,7 +28,20 @@ class Sequences:
     targets: Tensor  # [N] their ids
     lengths: list[int]  # [B] these two stay on the host, so that counting never waits for the device
     scored_lengths: list[int]  # [B]
-    extras: dict[str, Tensor]  # further model inputs, such as images
+    extras: dict[str, Tensor]  # further model inputs, such as images, as the collator gave them
+    images: Images | None = None  # all that `extras` hold, by sequence, where that is known
+
+    @property
+    def separable(self) -> bool:
+        """Whether each sequence can leave the batch with all of its inputs."""
+        return self.images is not None or not self.extras
+
+    def model_inputs(self) -> dict[str, Tensor]:
+        """What the padded batch takes beside its ids and its mask."""
+        if self.extras or self.images is None:
+            return self.extras
+        images = [image for row in self.images.rows for image in row]
+        return to_device(self.images.model_inputs(images, self.input_ids), self.input_ids.device)
 
     def spread(self, values: Tensor) -> Tensor:
         """[N] to [B, T], with 0 at the tokens that aren't scored."""
@@ -36,10 +52,16 @@ class Sequences:
         """Each sequence's ids without padding. These methods are for sequences on the CPU."""
         return [ids[:length] for ids, length in zip(self.input_ids.numpy(), self.lengths, strict=True)]
 
+    def keys(self, image_weight: float = 1) -> list[np.ndarray]:
+        """Like `tokens`, but only equal images have equal keys. An image token gets `image_weight` of them."""
+        tokens, images = self.tokens(), self.images
+        return tokens if images is None else [images.keys(row, ids, image_weight) for row, ids in enumerate(tokens)]
+
     def check_ids(self, input_size: int | None, output_size: int | None) -> None:
         """On a GPU an id out of range ends the process, or reads another token's weights."""
         # Models with images may use placeholder ids that have no embedding.
-        for tensor, size in ((self.targets, output_size), (self.input_ids, None if self.extras else input_size)):
+        text = self.input_ids if self.images is None else self.input_ids[self.input_ids != self.images.placeholder]
+        for tensor, size in ((self.targets, output_size), (text, input_size if self.separable else None)):
             ids = tensor.numpy()
             if size is not None and len(outside := ids[(ids < 0) | (ids >= size)]):
                 raise ValueError(
@@ -48,15 +70,25 @@ class Sequences:
                 )
 
 
-def gather_sequences(picks: Sequence[tuple[Sequences, int]], multiple: int = 1) -> Sequences:
-    """A new batch of the given rows of other batches, padded to a `multiple` of tokens. Takes no extras along."""
+def gather_sequences(
+    picks: Sequence[tuple[Sequences, int]], multiple: int = 1, most: Sequence[int] | None = None
+) -> Sequences:
+    """A new batch of the given rows of other batches, each cut to its `most` tokens and padded to a `multiple`."""
+    if whole := next((source for source, _ in picks if not source.separable), None):
+        raise ValueError(
+            f"A batch's {', '.join(whole.extras)} can't be divided among its rows. If max_length cuts into "
+            "an image, raise it or set it to None; if a text holds the image token, take that out. Otherwise set "
+            "use_fused_loss=False."
+        )
     lengths = np.array([source.lengths[row] for source, row in picks])
+    lengths = lengths if most is None else np.minimum(lengths, most)
     shape = (len(picks), -(-max(1, lengths.max()) // multiple) * multiple)
     ids, completion, scored = np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape, bool)
     for index, ((source, row), length) in enumerate(zip(picks, lengths, strict=True)):
         for new, old in ((ids, source.input_ids), (completion, source.completion_mask), (scored, source.loss_mask)):
             new[index, :length] = old.numpy()[row, :length]
-    return _from_arrays(ids, np.arange(shape[1]) < lengths[:, None], completion, scored, {})
+    sequences = _from_arrays(ids, np.arange(shape[1]) < lengths[:, None], completion, scored, {})
+    return replace(sequences, images=gather_images((source.images, row) for source, row in picks))
 
 
 def _from_arrays(

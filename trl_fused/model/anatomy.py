@@ -1,5 +1,6 @@
 """Finds the parts of a model that the fused path works on."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,8 @@ class Anatomy:
 
     @cached_property
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        """The decoder's."""
+        return [module for module in self._outside_towers if isinstance(module, GradientCheckpointingLayer)]
 
     @cached_property
     def layer_parts(self) -> dict[nn.Module, Candidates]:
@@ -46,8 +48,45 @@ class Anatomy:
 
     @cached_property
     def configs(self) -> list[Any]:
-        found = [self.config, *(vars(module).get("config") for module in self.model.modules())]
-        return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+        """All but the vision tower's."""
+        return _configs(self._outside_towers, self.config)
+
+    @cached_property
+    def towers(self) -> list[nn.Module]:
+        """The outermost modules that were built from the vision config. PEFT's `modules_to_save` keeps several."""
+        config = getattr(self.model.config, "vision_config", None)
+        found = [each for each in self.model.modules() if config is not None and vars(each).get("config") is config]
+        inner = {module for each in found for child in each.children() for module in child.modules()}
+        return [each for each in found if each not in inner]
+
+    @cached_property
+    def tower_modules(self) -> list[nn.Module]:
+        return [module for tower in self.towers for module in tower.modules()]
+
+    @cached_property
+    def tower_parts(self) -> dict[nn.Module, Candidates]:
+        layers = (module for module in self.tower_modules if isinstance(module, GradientCheckpointingLayer))
+        return {layer: find_candidates(layer) for layer in layers}
+
+    @cached_property
+    def tower_configs(self) -> list[Any]:
+        return _configs(self.tower_modules)
+
+    @property
+    def trains_tower(self) -> bool:
+        return any(parameter.requires_grad for tower in self.towers for parameter in tower.parameters())
+
+    @cached_property
+    def rope_index(self) -> Callable[..., Any] | None:
+        """The model's own function for M-RoPE's position ids."""
+        return next(
+            (each.get_rope_index for each in self.model.modules() if hasattr(type(each), "get_rope_index")), None
+        )
+
+    @cached_property
+    def _outside_towers(self) -> list[nn.Module]:
+        inside = set(self.tower_modules)
+        return [module for module in self.model.modules() if module not in inside]
 
     @cached_property
     def input_size(self) -> int | None:
@@ -71,6 +110,11 @@ class Anatomy:
     def is_split(self) -> bool:
         """Over several devices, by a `device_map`."""
         return len(set(getattr(self.model, "hf_device_map", {}).values())) > 1
+
+
+def _configs(modules: list[nn.Module], *first: Any) -> list[Any]:
+    found = [*first, *(vars(module).get("config") for module in modules)]
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
 def _size(module: nn.Module | None, name: str) -> int | None:

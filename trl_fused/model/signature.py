@@ -20,7 +20,7 @@ _IGNORED = frozenset(
 def signature(model: nn.Module, with_modes: bool, with_weights: bool = True) -> list[Any]:
     """Equal signatures can share a plan. Sharded weights change their type and shape with every pass."""
     anatomy = Anatomy(model)
-    found: list[Any] = [_settings(config) for config in anatomy.configs]
+    found: list[Any] = [_settings(config) for config in (*anatomy.configs, *anatomy.tower_configs)]
     for module in anatomy.model.modules():
         # accelerate wraps the outermost forward in autocast.
         forward = None if module is anatomy.model else id(vars(module).get("forward"))

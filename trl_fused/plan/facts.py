@@ -30,6 +30,7 @@ class SetUp:
     width_multiple: int = 1
     checkpointing: bool = False  # permitted
     images: bool = False
+    inseparable: str | None = None  # the inputs of a sampled batch that can't be divided among its rows
     neftune: bool = False
     fsdp_checkpointing: bool = False
     gradient_hooks: bool = False  # also an optimizer that steps within the backward pass
@@ -52,6 +53,14 @@ class Workload:
     longest_example: int = 0
     largest_batch: int = 0
     shared_prefix: int = 0  # of all rows
+    example_images: int = 0  # the most image tokens of an example
+    batch_images: int = 0
+
+
+@dataclass(frozen=True)
+class ImageFindings:
+    both_ways: bool = False  # an image's tokens see its later ones too
+    tower_bytes: float = 0  # that the vision tower keeps for the backward pass, for each image token
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,7 @@ class Findings:
     waits_for_device: bool = False
     unfolds: bool = False  # the tree, for its recurrent mixers
     footprint: Footprint | None = None
+    images: ImageFindings | None = None  # if they were packed
 
 
 @dataclass(frozen=True)
@@ -77,3 +87,11 @@ class Facts:
     workload: Workload
     anatomy: Anatomy
     findings: Findings
+
+    @property
+    def image_weight(self) -> float:
+        """How many tokens of text keep as much memory as a token of an image, with its part of the vision tower."""
+        footprint, images = self.findings.footprint, self.findings.images
+        if footprint is None or images is None:
+            return 1
+        return 1 + images.tower_bytes / max(1, footprint.layers * footprint.layer)

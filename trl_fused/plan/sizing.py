@@ -1,7 +1,7 @@
 """Chooses the size of passes and their memory budget."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.facts import Facts, Workload
@@ -44,16 +44,17 @@ def wanted_tokens(workload: Workload, least: float = 0) -> int:
 
 def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: float = math.inf) -> Sizing:
     """`free` bytes of the device and `host` bytes are to be had. Running out of memory lowers the `ceiling`."""
-    set_up, workload, footprint = facts.set_up, facts.workload, facts.findings.footprint
+    set_up, workload, footprint = facts.set_up, _weighed(facts), facts.findings.footprint
     least: float = _FILLS_THE_GPU
     if set_up.sharded or not plan.packing and set_up.device.type != "cpu":
         least = _HIDES_THE_HOST
-    elif set_up.device.type != "cpu" and not plan.cuda_graphs:
+    # A vision tower keeps the device busy meanwhile, and needs the memory.
+    elif set_up.device.type != "cpu" and not (plan.cuda_graphs or set_up.images):
         least = min(max(least, launch_bound_tokens(facts.anatomy)), _HIDES_THE_HOST)
     # Padding takes about twice the tokens of a tree.
     wanted = wanted_tokens(workload, least) if plan.packing else _round_up(max(least, 2 * workload.longest_example))
     if footprint is None:
-        note = "no activation budget (images, offloading or hooks), so gradient_checkpointing says what is recomputed"
+        note = "no activation budget (padded images, offloading, hooks): gradient_checkpointing says what is recomputed"
         return Sizing(wanted, wanted, (), None, (note,) * (plan.fused_head and plan.verified))
 
     asked = facts.request.activation_mib
@@ -74,12 +75,22 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
     saving = budget.saving(largest, len(facts.anatomy.layers) * set_up.checkpointing, plan.packing)
     notes = [f"batches stay whole for {set_up.batch_objective}"] if plan.passes and not splits else []
     notes.append(f"the largest {'example' if splits else 'batch'} in a sample {saving}")
+    notes += [f"an image token counts as {facts.image_weight:.1f}"] if facts.image_weight > 1 else []
     return Sizing(capacity, max(capacity, scoring_tokens(facts.anatomy, target)), sizes, budget, tuple(notes))
 
 
 def scoring_tokens(anatomy: Anatomy, free: float) -> int:
     """A pass without gradients holds one layer's activations: at most some 24 times its input in float32."""
     return max(1, int(min(_MOST_WITHOUT_GRADIENTS, free / (96 * _hidden_size(anatomy)))))
+
+
+def _weighed(facts: Facts) -> Workload:
+    """With each image token counted at its weight."""
+    workload, more = facts.workload, facts.image_weight - 1
+    example, batch = (math.ceil(more * tokens) for tokens in (workload.example_images, workload.batch_images))
+    return replace(
+        workload, longest_example=workload.longest_example + example, largest_batch=workload.largest_batch + batch
+    )
 
 
 def _hidden_size(anatomy: Anatomy) -> int:

@@ -52,6 +52,14 @@ def measure_footprint(
     )
 
 
+def tower_bytes(anatomy: Anatomy, score: Callable[[], Tensor]) -> int:
+    """What the vision tower keeps in one pass."""
+    tally = _Tally(anatomy, keeps=False)
+    with torch.enable_grad(), tally.counting():
+        score()
+    return tally.bytes["tower"]
+
+
 class _Tally:
     """Bytes by the part of the model that saved them. "state" counts the layers' inputs."""
 
@@ -71,6 +79,10 @@ class _Tally:
             for mlp in parts.mlps:
                 stack.enter_context(mlp.register_forward_pre_hook(partial(self._enter, "mlp")))
                 stack.enter_context(mlp.register_forward_hook(partial(self._enter, "layer")))
+        for module in (*self._anatomy.towers, *self._anatomy.tower_parts):
+            stack.enter_context(module.register_forward_pre_hook(partial(self._begin, "tower")))
+        for tower in self._anatomy.towers:
+            stack.enter_context(tower.register_forward_hook(partial(self._enter, "outside")))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._count, lambda tensor: tensor))
         stack.callback(self._seen.clear)
         return stack
@@ -78,10 +90,13 @@ class _Tally:
     def _enter(self, part: str, *_: Any) -> None:
         self._part = part
 
-    def _enter_layer(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def _begin(self, part: str, *_: Any) -> None:
         # Layers share only small tensors, such as the rotary angles. The rest is let go, to need one layer's memory.
         self._seen = {address: each for address, each in self._seen.items() if each.nbytes < 2**16}
-        self._part = "layer"
+        self._part = part
+
+    def _enter_layer(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._begin("layer")
         self.bytes["state"] += inputs[0].nbytes if inputs and torch.is_tensor(inputs[0]) else 0
 
     def _count(self, tensor: Tensor) -> Any:

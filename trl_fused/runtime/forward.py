@@ -86,7 +86,9 @@ def _as_examples(examples: Sequence[Sequence[tuple[list[int], int]]]) -> Example
 
 def layout_for(scorer: Scorer, examples: Examples) -> Layout:
     examples.sequences.check_ids(scorer.anatomy.input_size, scorer.anatomy.output_size)
-    return lay_out(examples, scorer.set_up.device, scorer.plan.packing)
+    # Only a trainer's own scorers are checked on images.
+    checked = examples.sequences.images is None or scorer.set_up.images
+    return lay_out(examples, scorer.set_up.device, scorer.plan.packing and checked)
 
 
 def scorer_for(model: nn.Module, request: Request, max_width: int | None, rows: Examples | None = None) -> Scorer:

@@ -14,7 +14,7 @@ def run_padded(model: nn.Module, sequences: Sequences, router_logits: bool = Fal
         input_ids=sequences.input_ids,
         attention_mask=sequences.attention_mask,
         use_cache=False,
-        **sequences.extras,
+        **sequences.model_inputs(),
         **options,
     )
 

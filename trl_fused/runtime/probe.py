@@ -29,7 +29,7 @@ def probe_examples(anatomy: Anatomy, rows: Examples | None) -> Examples:
         for side, answer in enumerate(answers):
             differing = (picks + side * (torch.arange(len(picks)) >= prompt)) % len(ordinary)
             sequences.append((ordinary[differing[: prompt + answer]], prompt))
-    if rows is not None and not rows.sequences.extras:
+    if rows is not None and not (rows.sequences.extras or rows.sequences.images):
         for row in rows.rows(0):
             start = int(rows.sequences.loss_mask[row].int().argmax())
             first, last = max(0, start - _OWN_PROMPT), min(start + _OWN_ANSWER, rows.sequences.lengths[row])

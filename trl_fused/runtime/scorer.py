@@ -31,6 +31,7 @@ from trl_fused.runtime.compiler import LayerCompiler
 from trl_fused.runtime.gradients import Gradients
 from trl_fused.runtime.graphs import Decoded, DecoderGraphs, stream_for
 from trl_fused.runtime.head_tap import FusedHead, Projection, tapped_head
+from trl_fused.runtime.images import run_with_images
 from trl_fused.runtime.mixers import Mixer
 from trl_fused.runtime.packed import LayerOptions, run_packed
 from trl_fused.runtime.padded import predicting_rows, run_padded, score_output
@@ -234,11 +235,18 @@ class Scorer:
             )
             scores = head.score(decoded.projection, hidden.index_select(0, sources), filled, detail)
             return scores.map(lambda each: each[: len(targets)]), tuple(routers), None
-        options = self._options(len(packing.tree), packed=True)
+        image_tokens = sum(stop - start for start, stop, _ in packing.images.segments) if packing.images else 0
+        options = self._options(len(packing.tree) + int((self.facts.image_weight - 1) * image_tokens), packed=True)
         if self.set_up.progress_bars and len(packing.tree) > _LONG_PASS:
             progress = Progress(len(packing.tree), len(self.anatomy.layers), torch.is_grad_enabled())
             options = replace(options, progress=progress)
         forward = partial(run_packed, model, self.anatomy, packing.tree, options, router_logits=router_logits)
+        if packing.images is not None:
+            found = self.checked.findings.images
+            assert found is not None
+            forward = partial(
+                run_with_images, model, self.anatomy, layout, options, found.both_ways, None, router_logits
+            )
         with self._role():
             scores, output = head.during(forward, packing.pick, targets, detail)
         return scores, getattr(output, "router_logits", None), output

@@ -54,7 +54,7 @@ class Reference:
         """[sequences of each example, examples]. `settings` is whatever `sum_logps` depends on."""
         examples, keys = layout.examples, None
         self.scorer.verify(model, examples)
-        if self.forgets_because is None and not examples.sequences.extras:
+        if self.forgets_because is None and examples.sequences.separable:
             keys = [examples.digest(index) + repr(settings).encode() for index in range(len(examples))]
             unknown = not self.remembered.knows(keys)
             # A sharded model runs on all processes or on none.
