@@ -29,6 +29,7 @@ from trl_fused.plan.plan import describe
 from trl_fused.runtime.attention import Audit, Objection
 from trl_fused.runtime.footprint import measure_footprint
 from trl_fused.runtime.head_tap import FusedHead, LogitRecipe, Projection, tapped_head
+from trl_fused.runtime.image_check import ImageTrial
 from trl_fused.runtime.mixers import Mixer, ways_to_mix
 from trl_fused.runtime.packed import LayerOptions, run_packed
 from trl_fused.runtime.padded import predicting_rows, run_padded, score_output
@@ -88,6 +89,9 @@ def check(
         found = replace(found, noisy=bool(agree(trials.noisy)), draws_numbers=bool(agree(trials.draws_numbers)))
         for mixer in ways_to_mix(anatomy, set_up.device) if may_pack and not found.noisy else ():
             waits, objection = attempt(partial(trials.check_packed, head, mixer(anatomy)))
+            if objection is None and set_up.images:
+                images, objection = attempt(partial(trials.with_images(head, mixer(anatomy)).run, rows))
+                found = replace(found, images=images)
             if objection is None:
                 lacks, waits = bool(agree(trials.audit.lacks_kernel)), bool(agree(waits))
                 found = replace(found, lacks_attention_kernel=lacks, waits_for_device=waits, unfolds=mixer.unfolds)
@@ -257,6 +261,10 @@ class _Trials:
             self._check_gradients(head, options)
         return any("synchronizing" in str(warning.message) for warning in caught)
 
+    def with_images(self, head: FusedHead, mixer: Mixer) -> ImageTrial:
+        gradients = self._compare_gradients if self.trained else None
+        return ImageTrial(self.model, head, LayerOptions(mixer=mixer), self.device, self.exact, self._close, gradients)
+
     def _follows_the_row(self, options: LayerOptions) -> bool:
         """A model without any positions is safe. One that counts the row's tokens treats equal sequences unequally."""
         audit, tree = Audit(), equal_tokens(int(self.packed.sequences.input_ids[0, 0]))
@@ -267,10 +275,13 @@ class _Trials:
         """Where training may recompute layers, both passes here do."""
         layers = self.anatomy.layers if self.set_up.checkpointing else []
         options = replace(options, saving=Saving(len(layers)), checkpoints=dict.fromkeys(layers, PLAIN_CHECKPOINT))
+        packed = partial(_score, self.model, head, self.packed, options)
+        with patched(no_checkpointing(self.anatomy.layers)), plain_checkpointing(layers):
+            self._compare_gradients(lambda: self._own_logps()[0], packed)
+
+    def _compare_gradients(self, padded: Callable[[], Tensor], packed: Callable[[], Tensor]) -> None:
         with torch.enable_grad():
-            with patched(no_checkpointing(self.anatomy.layers)), plain_checkpointing(layers):
-                own = self._gradient(self._own_logps()[0])
-            ours = self._gradient(_score(self.model, head, self.packed, options))
+            own, ours = self._gradient(padded()), self._gradient(packed())
         error, size = (sum(each.float().square().sum() for each in part) for part in (map(torch.sub, ours, own), own))
         if (
             error > (1e-2 if self.exact else 0.5) ** 2 * size

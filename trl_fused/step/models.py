@@ -131,7 +131,8 @@ class Models:
     def measure(self, model: nn.Module, backward: Callable[[Tensor], None] | None = None) -> None:
         """Learns the policy's footprint, once. Without one, the user's settings alone say what is recomputed."""
         set_up = self.set_up
-        wanted = not (set_up.images or set_up.offloading or set_up.gradient_hooks or set_up.static_graph)
+        padded_images = set_up.images and not self.policy.plan.packing
+        wanted = not (padded_images or set_up.offloading or set_up.gradient_hooks or set_up.static_graph)
         if wanted and self.policy.plan.fused_head and self.policy.checked.findings.footprint is None:
             self.policy.measure(model, backward)
             self.fit_memory(has_optimizer_state=False)
@@ -190,7 +191,8 @@ class Models:
     def pass_sizes(self, differentiable: bool) -> PassSizes:
         fixed = self.policy.graph_sizes
         capacity = self.sizing.capacity if differentiable or fixed else self.sizing.scoring_capacity
-        return PassSizes(capacity, all(each.plan.packing for each in self.scorers), fixed, self.set_up.width_multiple)
+        packed = all(each.plan.packing for each in self.scorers)
+        return PassSizes(capacity, packed, fixed, self.set_up.width_multiple, self.policy.facts.image_weight)
 
     def check_ids(self, examples: Examples) -> None:
         for sequences in filter(None, (examples.sequences, examples.kl)):
@@ -207,7 +209,8 @@ class Models:
         if budget is None or self.set_up.sharded:
             return False
         packed, held = policy.plan.packing, policy.graphs.sizes if policy.graphs is not None else ()
-        tokens = tree_size(examples.sequences.tokens()) if packed else examples.sequences.input_ids.numel()
+        keys = examples.sequences.keys(policy.facts.image_weight)
+        tokens = tree_size(keys) if packed else examples.sequences.input_ids.numel()
         saving, before = policy.saving(tokens, packed), self._ceiling
         self.drop_graphs()
         largest = max([tokens, *held])
