@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from trl_fused.model.adapters import method_across_tokens
 from trl_fused.plan.facts import Facts
 
@@ -39,6 +41,16 @@ def _rope_switch(facts: Facts) -> str | None:
     return str(min(limits)) if limits and (widest is None or widest > min(limits)) else None
 
 
+def _normalizes_over_images(facts: Facts) -> bool:
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    return facts.set_up.images and any(isinstance(module, kinds) for module in facts.anatomy.model.modules())
+
+
+def _images_stay_padded(facts: Facts) -> bool:
+    ruled_out = (rule.holds(facts) for rule in RULES if PACKING in rule.features)
+    return facts.set_up.images and (facts.request.packing is False or any(ruled_out))
+
+
 # fmt: off
 RULES = [
     Rule((HEAD,), lambda f: not f.request.fused, "use_fused_loss=False"),
@@ -48,7 +60,11 @@ RULES = [
          "its head is sharded and more than a linear layer"),
 
     # The run's settings.
-    Rule((PACKING, PASSES), lambda f: f.set_up.images, "the batches hold images"),
+    Rule((PACKING, PASSES), lambda f: f.set_up.images and f.set_up.sharded,
+         "the weights are sharded, and a pass without images would leave the vision tower out"),
+    Rule((PACKING,), lambda f: f.set_up.images and f.set_up.inseparable,
+         "the images of a batch ({}) can't be matched to its rows' image tokens"),
+    Rule((PASSES,), lambda f: f.set_up.inseparable, "the batches hold {}, which can't be divided among their rows"),
     Rule((PACKING, PASSES), lambda f: f.set_up.neftune, "NEFTune scales its noise by the padded length"),
     Rule((PACKING,), lambda f: f.set_up.fsdp_checkpointing, "FSDP's own activation checkpointing is on"),
     Rule((PASSES,), lambda f: f.set_up.override, "{} is overridden, and gets each batch as it was loaded"),
@@ -56,6 +72,7 @@ RULES = [
     Rule((PASSES, GRAPHS), lambda f: f.set_up.static_graph, "DDP's static graph expects one backward pass a batch"),
     Rule((GRAPHS, COMPILE), lambda f: f.set_up.device.type != "cuda", "needs a CUDA device"),
     Rule((GRAPHS, COMPILE), lambda f: f.set_up.sharded, "the weights are sharded"),
+    Rule((GRAPHS, COMPILE), lambda f: f.set_up.images, "the batches hold images"),
     Rule((GRAPHS,), lambda f: f.set_up.debugging, "debugging hooks act during the passes"),
     Rule((GRAPHS,), lambda f: f.set_up.offloading, "activations are offloaded"),
     Rule((PASSES, GRAPHS), lambda f: f.set_up.models_router_loss, "the model computes its router's loss on each batch"),
@@ -70,6 +87,8 @@ RULES = [
     Rule((PACKING,), _has_sparse_attention, "its sparse attention selects among all keys of the row"),
     Rule((PACKING, PASSES), _rope_switch,
          "its RoPE frequencies follow the batch's width beyond {} tokens; a lower max_length avoids that"),
+    Rule((PACKING,), lambda f: f.set_up.images and not f.anatomy.towers, "its vision tower can't be found"),
+    Rule((PACKING,), _normalizes_over_images, "its batch norm takes statistics over all images of a batch"),
     Rule((GRAPHS,), lambda f: not f.anatomy.projections, "needs a plain head"),
 
     # What the check found.
@@ -82,6 +101,8 @@ RULES = [
     Rule((GRAPHS, COMPILE), lambda f: f.findings.unfolds, "its recurrent mixers run on whole sequences"),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.waits_for_device, "its forward pass waits for the device"),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.draws_numbers, "it draws random numbers"),
+
+    Rule((PASSES,), _images_stay_padded, "with images, needs packing"),
 ]
 # fmt: on
 

@@ -111,7 +111,7 @@ class FusedTrainer(PlannedTrainer):
                 join_prompts(batch, self._max_length(), getattr(self.args, "truncation_mode", "keep_start"))
             )
         examples = batch.examples if isinstance(batch, Batch) and not batch.was_edited() else None
-        examples, repeats = examples or type(self)._read(batch), getattr(batch, "repeats", 0)
+        examples, repeats = examples or self._reader()(batch), getattr(batch, "repeats", 0)
         return examples if examples.repeats == repeats else replace(examples, repeats=repeats)
 
     def _layout(self, batch: Mapping[str, Any]) -> Layout:
@@ -128,7 +128,7 @@ class FusedTrainer(PlannedTrainer):
         return examples.batches() if self._models.set_up.batch_objective else [slice(0, examples.real)]
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, "data_collator", BatchCollator(self.data_collator, type(self)._read)):
+        with replaced(self, "data_collator", BatchCollator(self.data_collator, self._reader())):
             return super()._get_dataloader(*args, **kwargs)
 
     def _prepare_inputs(self, inputs: Any) -> Any:

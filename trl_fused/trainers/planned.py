@@ -17,7 +17,8 @@ from trl_fused.step.models import Models
 from trl_fused.step.passes import Passes
 from trl_fused.trainers.batches import Reader
 from trl_fused.trainers.config import read_request
-from trl_fused.trainers.set_up import describe_set_up, describe_workload, random_state_kept, sample_batches
+from trl_fused.trainers.image_rows import rows_to_check, with_images
+from trl_fused.trainers.set_up import describe_set_up, describe_workload, has_images, random_state_kept, sample_batches
 
 logger = logging.getLogger("trl_fused")
 
@@ -53,15 +54,14 @@ class PlannedTrainer(Trainer):
 
     def _make_plan(self, reference_is_copy: bool = False) -> None:
         request, set_up, separate = read_request(self.args), self._set_up(), self._separate_reference()
-        wanted = request.fused and not (set_up.images or self.model.config.is_encoder_decoder)
-        sample = self._sample() if wanted else []
-        workload = describe_workload(self, sample) if wanted else Workload()
+        sample = self._sample()
+        workload = describe_workload(self, sample) if self._may_fuse() else Workload()
         self._models = Models(
             self.accelerator,
             request,
             set_up,
             workload,
-            next(iter(sample), None),
+            rows_to_check(sample) if set_up.images else next(iter(sample), None),
             self.model,
             separate,
             self._needs_reference(),
@@ -74,12 +74,22 @@ class PlannedTrainer(Trainer):
             self._models.verify(self.model, reference_is_copy)
 
     def _set_up(self) -> SetUp:
-        return describe_set_up(self, self._max_length(), self._batch_objective(), self._trains_on_models_router_loss())
+        objective, router_loss = self._batch_objective(), self._trains_on_models_router_loss()
+        return describe_set_up(self, self._sample(), self._max_length(), objective, router_loss)
+
+    def _may_fuse(self) -> bool:
+        return read_request(self.args).fused and not self.model.config.is_encoder_decoder
+
+    def _reader(self) -> Reader:
+        reads_images = has_images(self) and self._may_fuse()
+        return with_images(type(self)._read, self.model.config) if reads_images else type(self)._read
 
     def _sample(self) -> list[Examples]:
+        if not self._may_fuse():
+            return []
         source = (self.train_dataset, self.data_collator, self.args.train_batch_size)
         if any(now is not then for now, then in zip(source, self._sampled[0] or (None,) * 3, strict=True)):
-            self._sampled = (source, sample_batches(self, type(self)._read))
+            self._sampled = (source, sample_batches(self, self._reader()))
         return self._sampled[1]
 
     @contextmanager
@@ -127,7 +137,7 @@ class PlannedTrainer(Trainer):
         wanted = examples.digest(0)
         for name, dataset in {"train": self.train_dataset, **evaluated}.items():
             for index, row in enumerate(dataset if isinstance(dataset, Dataset) else ()):
-                found = type(self)._read(self.data_collator([row]))
+                found = self._reader()(self.data_collator([row]))
                 if wanted in (found.digest(0), found.kl is not None and found.mismatched().digest(0)):
                     number = getattr(self, "_row_numbers", {}).get(name, range(len(dataset)))[index]
                     return f"Row {number} of the {name} dataset (counting from 0)"

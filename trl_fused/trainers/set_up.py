@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
 
@@ -22,6 +22,7 @@ from trl_fused.plan.facts import SetUp, Workload
 from trl_fused.trainers.batches import Reader
 
 _SAMPLED_BATCHES, _SAMPLED_ROWS = 8, 64
+_SAMPLED_WITH_IMAGES = 32  # rows. Their pixels take long to make, and stay in memory.
 # Each of these gets the user's batches.
 _SEE_BATCHES = """training_step prediction_step compute_loss _compute_loss get_batch_loss_metrics concatenated_forward
 compute_ref_log_probs get_batch_samples _prepare_inputs""".split()
@@ -35,8 +36,12 @@ def is_overridden(trainer: Any, name: str) -> bool:
     return name in vars(trainer) or not all(home.startswith(_LIBRARIES) for home in homes)
 
 
+def has_images(trainer: Any) -> bool:
+    return getattr(trainer, "_is_vision_dataset", False)
+
+
 def describe_set_up(
-    trainer: Any, max_length: int | None, batch_objective: str | None, models_router_loss: bool
+    trainer: Any, sample: list[Examples], max_length: int | None, batch_objective: str | None, models_router_loss: bool
 ) -> SetUp:
     """Raises ValueError for a kind of parallelism that the loss path doesn't support."""
     _refuse_split_batches(trainer)
@@ -53,7 +58,8 @@ def describe_set_up(
         width_multiple=multiple,
         checkpointing=bool(args.gradient_checkpointing or getattr(args, "activation_checkpointing", False))
         or getattr(model, "is_gradient_checkpointing", False),
-        images=getattr(trainer, "_is_vision_dataset", False),
+        images=has_images(trainer),
+        inseparable=next((", ".join(each.sequences.extras) for each in sample if not each.sequences.separable), None),
         neftune=args.neftune_noise_alpha is not None,
         fsdp_checkpointing=getattr(
             getattr(trainer.accelerator.state, "fsdp_plugin", None), "activation_checkpointing", False
@@ -74,7 +80,7 @@ def describe_workload(trainer: Any, sample: list[Examples]) -> Workload:
     """The same on every process, all of which must call this."""
     args, sizes = trainer.args, Workload()
     if sample:
-        tokens = [batch.sequences.tokens() for batch in sample]
+        tokens = [batch.sequences.keys() for batch in sample]
         batches = list(map(tree_size, tokens))
         examples = [
             [each[row] for row in batch.rows(index)]
@@ -87,6 +93,9 @@ def describe_workload(trainer: Any, sample: list[Examples]) -> Workload:
         sizes = Workload(
             _steps(trainer), step_tokens, max(map(tree_size, examples)), max(batches), shared * (len(examples) > 1)
         )
+        for images in filter(None, (batch.sequences.images for batch in sample)):
+            most = max(sizes.example_images, *(sum(image.tokens for image in row) for row in images.rows))
+            sizes = replace(sizes, example_images=most, batch_images=max(sizes.batch_images, images.tokens))
     return Workload(*map(max, zip(*gather_object([astuple(sizes)]), strict=True)))
 
 
@@ -103,7 +112,7 @@ def random_state_kept() -> Iterator[None]:
 @random_state_kept()
 def sample_batches(trainer: Any, read: Reader) -> list[Examples]:
     dataset, size = trainer.train_dataset, trainer.args.train_batch_size
-    count = max(_SAMPLED_BATCHES * size, _SAMPLED_ROWS)
+    count = max(size, _SAMPLED_WITH_IMAGES) if has_images(trainer) else max(_SAMPLED_BATCHES * size, _SAMPLED_ROWS)
     if isinstance(dataset, Dataset):
         # The first rows of a sorted file are not typical.
         dataset = dataset.select(random.Random(0).sample(range(len(dataset)), min(len(dataset), count)))
