@@ -6,12 +6,14 @@ Each is run fresh and trained, with and without recomputation. Without arguments
 """
 
 import dataclasses
+import logging
 import sys
 import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import datasets
 import peft
 import tiny
 import torch
@@ -118,6 +120,8 @@ def write_table(results):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    datasets.disable_progress_bars()
+    logging.disable()
     results = defaultdict(list)
     for name in sys.argv[1:] or METHODS:
         with tempfile.TemporaryDirectory() as folder:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 import transformers
+import vision
 import workloads
 from accelerate import PartialState
 
@@ -43,6 +44,7 @@ class Workload:
     system: int = 0  # tokens of a system prompt that all rows share
     length: int | None = None  # of every sequence, in random words
     prompt_share: float = 0.25  # of that length
+    images: bool = False
     ddp: bool = False
     memory_gib: float | None = None  # that the process is held to
     untimed: int = 10
@@ -76,6 +78,7 @@ WORKLOADS = {
     "gemma3": Workload(model="gemma3-1b", timed=12),
     "gpt-oss": Workload(model="gpt-oss-cut-lora", timed=12),
     "qwen3-moe": Workload(model="qwen3-moe-cut-lora", timed=12),
+    "qwen2.5-vl": Workload(model="qwen2.5-vl-3b", images=True, timed=12),
 }
 ON_REQUEST = {
     "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),
@@ -87,6 +90,7 @@ ON_REQUEST = {
     "64k-46gib": _long(65_536, memory_gib=46, untimed=0, timed=1),
     "128k-76gib": _long(131_072, memory_gib=76, untimed=0, timed=1),
     "cpu": Workload(model="llama-8m", untimed=1, timed=3),
+    "cpu-images": Workload(model="tiny", images=True, batch=2, untimed=1, timed=1),
 }
 
 
@@ -115,6 +119,8 @@ def load_rows(workload: Workload, options: argparse.Namespace) -> dict[str, Any]
     # KTO makes two rows of a pair. Trainers drop a few rows, and only a second epoch must come at an exact step.
     count = (workload.untimed + workload.timed) * workload.batch * workload.accumulation
     count = count // (2 if workload.method == "kto" else 1) + (0 if workload.length else count // 20 + 8)
+    if workload.images:
+        return vision.vision_rows(count, options.data, options.tokenizer, workload.model == "tiny")
     if options.data is None or workload.length:
         return workloads.random_rows(count, workload.length, workload.prompt_share, workload.system)
     return workloads.rows_of_file(options.data, options.tokenizer, count, workload.system)
@@ -132,12 +138,16 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     gpu = torch.cuda.is_available()
     if workload.ddp:
         join_process_group()
-    models = workloads.build_models(workload.method, workload.model, torch.bfloat16 if gpu else torch.float32)
+    if workload.images:
+        models = vision.vision_model(rows["processing_class"], workload.model == "tiny")
+    else:
+        models = workloads.build_models(workload.method, workload.model, torch.bfloat16 if gpu else torch.float32)
     workloads.release_memory()
     if workload.memory_gib:
         torch.cuda.set_per_process_memory_fraction(workload.memory_gib * GIB / torch.cuda.mem_get_info()[1])
     settings |= {"per_device_train_batch_size": workload.batch, "gradient_accumulation_steps": workload.accumulation}
-    settings |= {"max_steps": workload.planned, "max_length": workload.system + (workload.length or 1024), "bf16": gpu}
+    length = workload.system + workload.images * vision.IMAGE_TOKENS + (workload.length or 1024)
+    settings |= {"max_steps": workload.planned, "max_length": length, "bf16": gpu}
     clock = Clock(workload)
     arguments = {**models, **rows, "callbacks": [clock]}
     trainer = workloads.build_trainer(

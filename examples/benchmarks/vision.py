@@ -1,7 +1,4 @@
-"""Qwen2.5-VL-3B with random weights and LoRA, and pairs that each have a random image of about 1,000 tokens.
-
-python examples/benchmarks/vision.py    # two steps of a tiny variant, stock and fused
-"""
+"""Qwen2.5-VL-3B with random weights and LoRA, and pairs that each have a random image of about 1,000 tokens."""
 
 import io
 from typing import Any
@@ -35,18 +32,10 @@ class _Processor(transformers.Qwen2_5_VLProcessor):
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
 
 
-def vision_arguments(
-    count: int, data: str | None = None, tokenizer_name: str | None = None, tiny: bool = False
-) -> dict[str, Any]:
-    """DPO's `model`, `peft_config`, `processing_class` and `train_dataset`. Without `data`, of random words."""
-    rows = vision_rows(count, data, tokenizer_name, tiny)
-    return rows | vision_model(rows["processing_class"], tiny)
-
-
 def vision_rows(
     count: int, data: str | None = None, tokenizer_name: str | None = None, tiny: bool = False
 ) -> dict[str, Any]:
-    """The arguments that need no device."""
+    """The trainer's arguments that need no device. Without `data`, of random words."""
     text = workloads.rows_of_file(data, tokenizer_name, count) if data else workloads.random_rows(count)
     tokenizer, rng, rows = text["processing_class"], np.random.default_rng(0), []
     for index, row in enumerate(text["train_dataset"]):
@@ -84,17 +73,3 @@ def _jpeg(rng: np.random.Generator, height: int, width: int) -> dict[str, Any]:
     coarse, file = Image.fromarray(rng.integers(0, 256, (4 * height, 4 * width, 3), dtype=np.uint8)), io.BytesIO()
     coarse.resize((_TOKEN_PIXELS * width, _TOKEN_PIXELS * height)).save(file, "JPEG")
     return {"bytes": file.getvalue(), "path": None}
-
-
-def main() -> None:
-    for stock in (True, False):
-        settings = {"max_steps": 2, "max_length": 384, "per_device_train_batch_size": 2, "learning_rate": 1e-3}
-        settings |= {"bf16": torch.cuda.is_available()} | ({} if stock else {"use_fused_loss": True})
-        trainer = workloads.build_trainer("dpo", stock, vision_arguments(4, tiny=True), **settings)
-        trainer.train()
-        log = trainer.state.log_history[-1]
-        print("stock" if stock else "fused", {key: log[key] for key in ("train_loss", "logps/chosen")})
-
-
-if __name__ == "__main__":
-    main()

@@ -21,7 +21,6 @@ from transformers.models.llama import modeling_llama
 from tests.kernels.conftest import fresh_buffers_hold_nan  # noqa: F401
 from trl_fused import concatenated_forward
 from trl_fused.kernels.layer import mlp as fused_mlp
-from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model import layer_parts
 from trl_fused.model.tokenwise import is_tokenwise
 from trl_fused.runtime import layer_kernels
@@ -141,8 +140,6 @@ class Bench:
         for states, upstream in zip(inputs, self.upstream, strict=True):
             outputs.append(forward(states))
             outputs[-1].backward(upstream.to(outputs[-1].dtype))
-            if isinstance(options.get("sink"), LateSink):
-                options["sink"].flush()
         grads = {name: each.grad for name, each in self.layer.named_parameters() if each.grad is not None}
         return grads | {"output": torch.cat(outputs).detach(), "input": torch.cat([each.grad for each in inputs])}
 
@@ -152,26 +149,6 @@ class Bench:
         assert actual.keys() == expected.keys()
         for name, truth in expected.items():
             assert (actual[name] - truth).norm() <= 2e-5 * truth.norm(), name
-
-
-class LateSink(GradientSink):
-    """Works after the backward pass, as a side stream may, and fails if an operand was changed meanwhile."""
-
-    def __init__(self):
-        self.waiting, self.done = [], 0
-
-    def run(self, work, *tensors):
-        self.waiting.append((work, tensors, [each.clone() for each in tensors]))
-
-    @torch.no_grad()
-    def flush(self):
-        while self.waiting:
-            work, tensors, copies = self.waiting.pop(0)
-            assert all(map(torch.equal, tensors, copies))
-            read = [each for each in work.args[1:] if torch.is_tensor(each)]
-            assert {id(each) for each in read} == {id(each) for each in tensors}
-            work()
-            self.done += 1
 
 
 @pytest.fixture
@@ -218,7 +195,7 @@ def per_pass(calls, *names):
 )
 def test_layer_takes_the_kernels_that_fit_and_keeps_its_numbers(triton, calls, kind, config, launches):
     bench = Bench(kind, **config)
-    bench.check(sink=LateSink())
+    bench.check(adds_to_grad=True)
     assert per_pass(calls, "norm", "rotate", "gating") == launches  # `rotate` serves both directions
     assert layer_parts.takes_every_kernel(layer_parts.find_candidates(bench.layer)) == all(launches)
 
@@ -233,10 +210,10 @@ TRAINING = {
 
 
 @pytest.mark.parametrize("training", TRAINING)
-def test_sinks_tiles_and_recomputation_keep_the_numbers(calls, training):
+def test_adding_in_place_tiles_and_recomputation_keep_the_numbers(calls, training):
     bench = Bench(**TRAINING[training])
     expected = bench.run(fused=False)
-    for sink in (None, LateSink()):
+    for adds_to_grad in (False, True):
         for reentrant, lean, tile_tokens in [
             (None, False, 7),
             (None, True, None),
@@ -244,21 +221,24 @@ def test_sinks_tiles_and_recomputation_keep_the_numbers(calls, training):
             (True, True, None),
         ]:
             calls.clear()
-            bench.check(expected, sink=sink, reentrant=reentrant, lean=lean, tile_tokens=tile_tokens)
-            assert calls["mlp"] and bool(calls["linear"]) == (training != "full" or sink is not None)
+            bench.check(expected, adds_to_grad=adds_to_grad, reentrant=reentrant, lean=lean, tile_tokens=tile_tokens)
+            assert calls["mlp"] and bool(calls["linear"]) == (training != "full" or adds_to_grad)
 
 
 @pytest.mark.parametrize("training", TRAINING)
-def test_sink_gets_every_gradient_that_exists(triton, training):
-    bench, sink = Bench(**TRAINING[training]), LateSink()
-    bench.check(sink=sink)
-    assert sink.done == sum(parameter.requires_grad for parameter in bench.layer.parameters())
+def test_every_gradient_that_exists_is_added_to_in_place(triton, training):
+    bench = Bench(**TRAINING[training])
+    bench.run()
+    trained = [each for each in bench.layer.parameters() if each.requires_grad]
+    before = [each.grad.clone() for each in trained]
+    returned = torch.autograd.grad(bench.forward(adds_to_grad=True)(bench.inputs[0]).sum(), trained, allow_unused=True)
+    assert all(each is None for each in returned) and not any(map(torch.equal, before, (each.grad for each in trained)))
 
 
-def test_hook_on_a_gradient_fires_despite_a_sink():
+def test_hook_on_a_gradient_fires_despite_adding_in_place():
     bench, seen = Bench(), []
     bench.layer.mlp.up_proj.weight.register_hook(seen.append)
-    bench.run(sink=GradientSink())
+    bench.run(adds_to_grad=True)
     assert len(seen) == 2 and all(each is not None for each in seen)
 
 
@@ -278,7 +258,7 @@ def test_half_precision_is_as_close_to_float32_as_the_models_own(calls, mode, tr
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = torch.float32
     truths, own = wide.run(fused=False), bench.run(fused=False, autocast=autocast)
-    for options in ({}, dict(sink=LateSink()), dict(sink=LateSink(), reentrant=False, lean=True, tile_tokens=5)):
+    for options in ({}, dict(adds_to_grad=True), dict(adds_to_grad=True, reentrant=False, lean=True, tile_tokens=5)):
         calls.clear()
         actual = bench.run(autocast=autocast, **options)
         assert calls["mlp"] and (calls["linear"] or not options)
@@ -292,7 +272,7 @@ def test_half_precision_is_as_close_to_float32_as_the_models_own(calls, mode, tr
 def test_fresh_policy_ties_with_its_reference(quantized, tile_tokens):
     bench = Bench("qwen2", lora=dict(init_lora_weights=True), quantized=quantized)
     forward = partial(bench.forward, autocast=torch.bfloat16, tile_tokens=tile_tokens)
-    policies = [forward(lean=lean, sink=GradientSink())(bench.inputs[0]) for lean in (False, True)]
+    policies = [forward(lean=lean, adds_to_grad=True)(bench.inputs[0]) for lean in (False, True)]
     bench.switch(_disable_adapters=True)
     with torch.no_grad():
         reference = forward()(bench.inputs[0])
@@ -378,7 +358,7 @@ def test_code_around_a_linear_layer_still_runs(triton, calls, change):
     bench = Bench(lora={})
     for projection in (bench.layer.self_attn.v_proj, bench.layer.mlp.up_proj):
         CHANGES[change](projection)
-    bench.check(sink=LateSink(), tile_tokens=7)
+    bench.check(adds_to_grad=True, tile_tokens=7)
     assert calls["gating"] and not calls["mlp"]
 
 
@@ -434,7 +414,7 @@ def saved_elements(bench, **options):
 def test_parts_without_a_kernel_run_in_checkpointed_tiles(kind, config):
     bench = Bench(kind, lora={}, **config)
     for reentrant in (None, False, True):
-        bench.check(sink=LateSink(), reentrant=reentrant, tile_tokens=5)
+        bench.check(adds_to_grad=True, reentrant=reentrant, tile_tokens=5)
     wide = {TOKENS * 48, 5 * 48}
     assert wide & set(saved_elements(bench)) and not wide & set(saved_elements(bench, tile_tokens=5))
     norm, states = bench.layer.input_layernorm, bench.inputs[0].clone().requires_grad_()
@@ -489,7 +469,7 @@ def test_layer_and_its_python_module_are_left_as_they_were():
     bench = Bench(lora={})
     owners = [modeling_llama, *bench.layer.modules()]
     before = [dict(vars(owner)) for owner in owners]
-    bench.run(sink=GradientSink(), reentrant=False, lean=True, tile_tokens=5)
+    bench.run(adds_to_grad=True, reentrant=False, lean=True, tile_tokens=5)
     assert [vars(owner) for owner in owners] == before
 
 

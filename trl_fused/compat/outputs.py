@@ -24,7 +24,8 @@ class Relay:
 
     def call(self, names: tuple[str, ...], forward: Callable[..., Any], /, *args: Any) -> tuple[Any, Collected]:
         """Within compiled code. Returns the side outputs of these names too."""
-        self.collected = collected = {name: [] for name in names}
+        collected: Collected = {name: [] for name in names}
+        self.collected = collected
         output = forward(*args)
         self.collected = None
         return output, collected

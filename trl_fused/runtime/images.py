@@ -65,7 +65,7 @@ def _tower_patches(anatomy: Anatomy, options: LayerOptions) -> list[Patch]:
     patches = no_checkpointing(anatomy.tower_parts)
     for index, (layer, parts) in enumerate(anatomy.tower_parts.items()):
         name, again = forward_name(layer), index < recomputed
-        forward = layer_kernels(parts, options.sink, lean=again)(getattr(layer, name))
+        forward = layer_kernels(parts, options.adds_to_grad, lean=again)(getattr(layer, name))
         patches.append((layer, name, partial(_checkpointed, layer, forward) if again else forward))
     # Gradient checkpointing makes the patches' embeddings require a gradient, which a frozen tower has no use for.
     for tower in () if trained else anatomy.towers:

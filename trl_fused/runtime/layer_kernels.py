@@ -29,7 +29,6 @@ from trl_fused.kernels.layer.gating import Gating
 from trl_fused.kernels.layer.linear import linear
 from trl_fused.kernels.layer.mlp import GatedMLP
 from trl_fused.kernels.layer.projection import is_trained
-from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model import layer_parts
 from trl_fused.model.layer_parts import Candidates, NormForm
 from trl_fused.model.tokenwise import is_tokenwise
@@ -39,20 +38,20 @@ _WIDEST_NORM = 16_384  # one program holds a whole row
 
 @contextmanager
 def layer_kernels(
-    parts: Candidates, sink: GradientSink | None = None, lean: bool = False, tile_tokens: int | None = None
+    parts: Candidates, adds_to_grad: bool = False, lean: bool = False, tile_tokens: int | None = None
 ) -> Iterator[None]:
     """A context manager, or a decorator whose function can be called again and again.
 
     Args:
         parts: The layer's.
-        sink: Takes the gradients of the parameters that have a `.grad` in the backward pass.
+        adds_to_grad: The backward pass adds in place to each `.grad` that exists.
         lean: The gated MLP keeps only its input. Meant for a layer under `torch.utils.checkpoint`.
         tile_tokens: The most tokens that the gated MLP works on at once. If given, other dense MLPs, and norms
             without a kernel, run in checkpointed tiles of that size. Another size may round differently.
     """
     if tile_tokens is not None and tile_tokens < 1:
         raise ValueError(f"tile_tokens is {tile_tokens}. It must be at least 1, or None.")
-    with patched(_Forwards(parts, sink, lean, tile_tokens).patches()):
+    with patched(_Forwards(parts, adds_to_grad, lean, tile_tokens).patches()):
         yield
 
 
@@ -61,7 +60,7 @@ class _Forwards:
     """What runs in place of the parts' `forward`. Each reads its module's parameters and switches at every call."""
 
     parts: Candidates
-    sink: GradientSink | None
+    adds_to_grad: bool
     lean: bool
     tile_tokens: int | None
 
@@ -77,7 +76,7 @@ class _Forwards:
         for mlp in parts.mlps:
             if activation := layer_parts.gate_activation(mlp):
                 forwards[mlp] = Replacement(self.gated_mlp, mlp, activation)
-        for module in parts.adapters if self.sink is None else (*parts.adapters, *parts.linears):
+        for module in (*parts.adapters, *parts.linears) if self.adds_to_grad else parts.adapters:
             if kind_of(module) in (Kind.LORA, Kind.DENSE):
                 forwards[module] = Replacement(self.project, module)
         patches: list[Patch] = [
@@ -92,7 +91,8 @@ class _Forwards:
         fits = len(args) == 1 and not kwargs and _fit_triton(args[0], weight) and weight.is_contiguous()
         if not fits or weight.shape != args[0].shape[-1:] or len(weight) > _WIDEST_NORM:
             return self.own_code(norm, *args, **kwargs)
-        states, settings = args[0], (weight, vars(norm)[form.epsilon], form.adds_one, form.rounds_last, self.sink)
+        states, epsilon = args[0], vars(norm)[form.epsilon]
+        settings = (weight, epsilon, form.adds_one, form.rounds_last, self.adds_to_grad)
         # Gemma 3 normalizes queries and keys after it has put the heads first.
         if states.ndim == 4 and not states.is_contiguous() and states.transpose(1, 2).is_contiguous():
             return _functions().RMSNorm.apply(states.transpose(1, 2), *settings).transpose(1, 2)
@@ -103,7 +103,7 @@ class _Forwards:
         if projection and (projection.adapted or torch.is_grad_enabled() and is_trained(projection)):
             states, autocast = args[0], _autocast_dtype(args[0])
             if dtype := _output_dtype(projection, states, autocast):
-                return linear(states, projection, autocast, self.sink).to(dtype)
+                return linear(states, projection, autocast, self.adds_to_grad).to(dtype)
         return type(module).forward(module, *args, **kwargs)
 
     def gated_mlp(self, mlp: nn.Module, activation: str, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -115,7 +115,7 @@ class _Forwards:
             dtypes = {_output_dtype(projection, states, autocast) for projection in (gate, up, down)}
             if len(dtypes) == 1 and (dtype := dtypes.pop()):
                 gating = (_functions().TritonGating if runs_triton(states.device) else Gating)(activation)
-                fused = GatedMLP(gate, up, down, gating, autocast, self.sink, self.lean, self.tile_tokens)
+                fused = GatedMLP(gate, up, down, gating, autocast, self.adds_to_grad, self.lean, self.tile_tokens)
                 return fused(states).to(dtype)
         return self.in_tiles(mlp, partial(_gate_between_projections, mlp, activation), states)
 

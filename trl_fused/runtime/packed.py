@@ -11,7 +11,6 @@ from torch import nn
 from trl_fused.batch import TokenTree
 from trl_fused.compat.patching import Patch, forward_name, patched
 from trl_fused.compat.transformers import CheckpointFunction, attention_name, is_plain_checkpoint, no_checkpointing
-from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.memory import Saving
 from trl_fused.runtime.attention import Audit, packed_attention, packed_masks
@@ -30,7 +29,7 @@ class LayerOptions:
     saving: Saving = Saving()
     checkpoints: dict[nn.Module, CheckpointFunction] = field(default_factory=dict)  # the layers to recompute
     compiler: LayerCompiler | None = None
-    sink: GradientSink | None = None
+    adds_to_grad: bool = False
     captured: bool = False  # into a CUDA graph
     progress: Progress | None = None
     mixer: Mixer = Mixer()
@@ -80,7 +79,7 @@ class _Layers:
             forward, checkpoint = partial(compiler.run, forward, inside), None if inside else checkpoint
         else:
             parts, lean = self._anatomy.layer_parts[layer], checkpoint is not None
-            forward = layer_kernels(parts, options.sink, lean, saving.tile_tokens)(forward)
+            forward = layer_kernels(parts, options.adds_to_grad, lean, saving.tile_tokens)(forward)
         if checkpoint is None:
             return forward(*args, **kwargs)
         patches = [*self._mixing, *no_checkpointing([layer])]

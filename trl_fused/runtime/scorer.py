@@ -18,7 +18,6 @@ from trl_fused.compat.peft import no_repacking
 from trl_fused.compat.transformers import checkpoint_function, no_checkpointing
 from trl_fused.kernels.head import Detail, TokenScores, backend_for
 from trl_fused.kernels.head.workspace import MIB, default_workspace
-from trl_fused.kernels.layer.sink import GradientSink
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.model.signature import signature
 from trl_fused.plan.facts import Facts, Findings, Request, SetUp, Workload
@@ -82,10 +81,10 @@ class Scorer:
         self.graphs: DecoderGraphs | None = None
         self._gradients: Gradients | None = None
         self._compiler: LayerCompiler | None = None
-        self._sink: GradientSink | None = None
+        self._adds_to_grad = False
         self._mixer = Mixer()
         self._in_step = False
-        self._guards: list[Patch] = no_repacking(self.anatomy.model) if trains else []
+        self._guards: list[Patch] = no_repacking(self.anatomy.model)
         self._signature: list[Any] | None = None
         plan = make_plan(self.facts)
         self.plan: Plan = replace(plan, verified=not plan.fused_head)
@@ -142,7 +141,7 @@ class Scorer:
         return self._gradients is not None
 
     @contextmanager
-    def step(self, graph_sizes: tuple[int, ...], adds_in_place: bool) -> Iterator[None]:
+    def step(self, graph_sizes: tuple[int, ...], adds_to_grad: bool) -> Iterator[None]:
         """Encloses passes of training and their backward passes. Only here are layers compiled and graphs replayed.
 
         Graphs are captured once `graph_sizes` are given and an earlier step has shown which gradients there are.
@@ -156,13 +155,13 @@ class Scorer:
                 self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self._mixer)
             self._gradients.attach()
         before = random_state(self.set_up.device) if self.plan.cuda_graphs and self._gradients is None else None
-        self._in_step, self._sink = True, GradientSink() if adds_in_place or self.plan.cuda_graphs else None
+        self._in_step, self._adds_to_grad = True, adds_to_grad or self.plan.cuda_graphs
         try:
             # cuBLAS keeps a workspace for each thread, and autograd would use a second.
             with torch.autograd.set_multithreading_enabled(not self.plan.cuda_graphs):
                 yield
         finally:
-            self._in_step, self._sink = False, None
+            self._in_step, self._adds_to_grad = False, False
             if self.graphs is not None:
                 self.graphs.end_pass()
         if before is not None and drew_numbers(self.set_up.device, before):
@@ -290,7 +289,7 @@ class Scorer:
             )
         compiler = None if saving.offloaded or saving.tile_tokens else compiler
         checkpoints = dict(islice(self._checkpoints().items(), saving.recomputed))
-        return LayerOptions(saving, checkpoints, compiler, self._sink, mixer=self._mixer)
+        return LayerOptions(saving, checkpoints, compiler, self._adds_to_grad, mixer=self._mixer)
 
     def _checkpoints(self) -> dict[nn.Module, Any]:
         """The layers that may be recomputed, each with the function that the user chose for it."""
@@ -300,10 +299,10 @@ class Scorer:
     def _head(self) -> FusedHead:
         assert self.checked.recipe is not None
         workspace_mib = self.request.workspace_mib
-        if workspace_mib is None and (self._sink is not None or self.plan.cuda_graphs):
+        if workspace_mib is None and (self._adds_to_grad or self.plan.cuda_graphs):
             # Gradients that last from pass to pass take the memory that a trained head would otherwise find free.
             workspace_mib = default_workspace(0) / MIB
-        return FusedHead(self.anatomy, self.checked.recipe, workspace_mib, adds_to_grad=self._sink is not None)
+        return FusedHead(self.anatomy, self.checked.recipe, workspace_mib, adds_to_grad=self._adds_to_grad)
 
     def _fall_back(self, feature: str, reason: str) -> None:
         warnings.warn(f"Training goes on without {LABELS[feature]}: {reason}", stacklevel=2)

@@ -151,7 +151,7 @@ class Models:
         sizes = self.sizing.graph_sizes if self._steps else ()
         with ExitStack() as stack:
             for scorer in self.scorers:
-                stack.enter_context(scorer.step(sizes, adds_in_place=self.in_passes and not self.set_up.sharded))
+                stack.enter_context(scorer.step(sizes, adds_to_grad=self.in_passes and not self.set_up.sharded))
             yield
 
     def begin_step(self, has_optimizer_state: bool) -> None:

@@ -11,7 +11,6 @@ from trl_fused.kernels.layer import mlp as fused_mlp
 from trl_fused.kernels.layer.gating import Gating
 from trl_fused.kernels.layer.linear import linear
 from trl_fused.kernels.layer.mlp import GatedMLP
-from trl_fused.kernels.layer.sink import GradientSink
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The dtypes of the states and the weight, of the adapter, and of autocast.
@@ -80,25 +79,26 @@ def assert_as_exact_as_eager(fused, plain, states, projections, autocast):
         assert (ours - truth).norm() <= 2 * (own - truth).norm() + 1e-6 * truth.norm()
 
 
-@pytest.mark.parametrize("sink", [None, GradientSink()])
+@pytest.mark.parametrize("adds_to_grad", [False, True])
 @pytest.mark.parametrize(("bias", "lora"), [(False, False), (True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_linear(precision, bias, lora, sink):
+def test_linear(precision, bias, lora, adds_to_grad):
     torch.manual_seed(0)
     dtype, adapter_dtype, autocast = PRECISIONS[precision]
     states, projection = draw(2, 19, 64, dtype=dtype), make_projection(64, 88, dtype, adapter_dtype, bias, lora)
-    fused, plain = partial(linear, states, projection, autocast, sink), partial(plain_linear, states, projection)
+    fused = partial(linear, states, projection, autocast, adds_to_grad)
+    plain = partial(plain_linear, states, projection)
     assert_as_exact_as_eager(fused, plain, states, [projection], autocast)
 
 
-@pytest.mark.parametrize("sink", [None, GradientSink()])
+@pytest.mark.parametrize("adds_to_grad", [False, True])
 @pytest.mark.parametrize(("lean", "tile_tokens"), [(False, None), (True, None), (False, 3), (True, 16)])
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_mlp(precision, lean, tile_tokens, sink):
+def test_mlp(precision, lean, tile_tokens, adds_to_grad):
     torch.manual_seed(0)
     dtype, adapter_dtype, autocast = PRECISIONS[precision]
     states, projections = draw(2, 19, 64, dtype=dtype), make_mlp(dtype=dtype, adapter_dtype=adapter_dtype)
-    mlp = GatedMLP(*projections, Gating("gelu_tanh"), autocast, sink, lean, tile_tokens)
+    mlp = GatedMLP(*projections, Gating("gelu_tanh"), autocast, adds_to_grad, lean, tile_tokens)
     plain = partial(plain_mlp, states, projections, partial(gelu, approximate="tanh"))
     assert_as_exact_as_eager(partial(mlp, states), plain, states, projections, autocast)
 
@@ -138,13 +138,13 @@ def test_adapter_with_b_of_zero_changes_no_bit(tokens, width, bias):
     assert all(map(torch.equal, policy, reference))
 
 
-def test_sink_adds_in_place_and_autograd_gets_nothing():
+def test_gradient_is_added_in_place_and_autograd_gets_nothing():
     states, projection = draw(5, 64), make_projection(64, 88)
     expected = torch.autograd.grad(plain_linear(states, projection, lambda tensor: tensor).sum(), projection.parameters)
     buffers = [torch.ones_like(each) for each in projection.parameters[:3]]
     for parameter, buffer in zip(projection.parameters, buffers, strict=False):
         parameter.grad = buffer
-    out = linear(states, projection, sink=GradientSink())
+    out = linear(states, projection, adds_to_grad=True)
     *taken, returned = torch.autograd.grad(out.sum(), projection.parameters, allow_unused=True)
     assert taken == [None] * 3
     torch.testing.assert_close([*(buffer - 1 for buffer in buffers), returned], list(expected))

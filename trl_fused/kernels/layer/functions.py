@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from trl_fused.kernels.layer import kernels
 from trl_fused.kernels.layer.gating import Gating
-from trl_fused.kernels.layer.sink import GradientSink, ParameterGradient
+from trl_fused.kernels.layer.gradient import ParameterGradient
 
 _BLOCK = 2048  # elements for each program
 _NORM_PROGRAMS = 512  # each sums the weight's gradient over its own rows, so the order of the sum is fixed
@@ -29,14 +29,15 @@ class RMSNorm(torch.autograd.Function):
         eps: float,
         adds_one: bool = False,
         rounds_last: bool = False,
-        sink: GradientSink | None = None,
+        adds_to_grad: bool = False,
     ) -> Tensor:
         ctx.save_for_backward(states, weight)
         width = weight.shape[0]
         n = states.numel() // width
         programs, tiles = _tiles(n, width)
         settings = {"WIDTH": width, "ADDS_ONE": adds_one, "ROUNDS_LAST": rounds_last, **tiles}
-        ctx.eps, ctx.programs, ctx.settings, ctx.parameter, ctx.sink = eps, programs, settings, weight, sink
+        ctx.eps, ctx.programs, ctx.settings = eps, programs, settings
+        ctx.parameter, ctx.adds_to_grad = weight, adds_to_grad
         dtype = states.dtype if rounds_last else torch.promote_types(states.dtype, weight.dtype)
         out = torch.empty_like(states, dtype=dtype)
         _launch(kernels.norm, programs, states, weight, out, n, eps, **settings)
@@ -52,7 +53,7 @@ class RMSNorm(torch.autograd.Function):
         sums = states.new_empty(programs, width, dtype=torch.float32) if trained else states_grad
         arguments = (grad.contiguous(), states, weight, states_grad, sums, states.numel() // width, ctx.eps)
         _launch(kernels.norm_backward, programs, *arguments, TRAINED=trained, **ctx.settings)
-        weight_grad = ParameterGradient(ctx.parameter, ctx.sink)
+        weight_grad = ParameterGradient(ctx.parameter, ctx.adds_to_grad)
         if trained:
             weight_grad.add_rows(sums)
         return states_grad, weight_grad.finish(), None, None, None, None

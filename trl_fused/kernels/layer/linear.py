@@ -15,15 +15,14 @@ from trl_fused.kernels.layer.projection import (
     check_unedited,
     edits,
 )
-from trl_fused.kernels.layer.sink import GradientSink
 
 
 def linear(
-    states: Tensor, projection: Projection, autocast: torch.dtype | None = None, sink: GradientSink | None = None
+    states: Tensor, projection: Projection, autocast: torch.dtype | None = None, adds_to_grad: bool = False
 ) -> Tensor:
     """[..., in] to [..., out], in `autocast`'s dtype or else in that of the states."""
     states = states.to(autocast or states.dtype).contiguous()
-    return _Linear.apply(states, projection, autocast, sink, *projection.parameters)
+    return _Linear.apply(states, projection, autocast, adds_to_grad, *projection.parameters)
 
 
 class _Linear(torch.autograd.Function):
@@ -33,7 +32,7 @@ class _Linear(torch.autograd.Function):
         states: Tensor,
         projection: Projection,
         autocast: torch.dtype | None,
-        sink: GradientSink | None,
+        adds_to_grad: bool,
         *parameters: Tensor | None,
     ) -> Tensor:
         factors = cast_factors(projection, autocast)
@@ -41,7 +40,8 @@ class _Linear(torch.autograd.Function):
         reduced = Products(projection, factors, states.dtype).forward(as_rows(states), as_rows(out))
         weight_needed, _, lora_a_needed, _ = ctx.needs_input_grad[4:]
         ctx.save_for_backward(states if weight_needed or lora_a_needed else None, reduced, *factors)
-        ctx.projection, ctx.sink, ctx.shape, ctx.edits = projection, sink, states.shape, edits(projection)
+        ctx.projection, ctx.shape, ctx.edits = projection, states.shape, edits(projection)
+        ctx.adds_to_grad = adds_to_grad
         return out
 
     @staticmethod
@@ -53,6 +53,6 @@ class _Linear(torch.autograd.Function):
         states_grad = grad.new_empty(ctx.shape) if ctx.needs_input_grad[0] else None
         products = Products(ctx.projection, factors, grad.dtype)
         reduced_grad = products.backward(grad, None if states_grad is None else as_rows(states_grad))
-        gradients = ProjectionGradients(ctx.projection, ctx.needs_input_grad[4:], ctx.sink)
+        gradients = ProjectionGradients(ctx.projection, ctx.needs_input_grad[4:], ctx.adds_to_grad)
         gradients.add(grad, None if states is None else as_rows(states.contiguous()), reduced, reduced_grad)
         return states_grad, None, None, None, *gradients.finish()

@@ -19,7 +19,6 @@ from trl_fused.kernels.layer.projection import (
     edits,
     is_trained,
 )
-from trl_fused.kernels.layer.sink import GradientSink
 
 _TILE_ELEMENTS = 2**26  # of a wide tensor
 
@@ -33,7 +32,7 @@ class GatedMLP:
     down: Projection
     gating: Gating
     autocast: torch.dtype | None = None
-    sink: GradientSink | None = None
+    adds_to_grad: bool = False
     lean: bool = False  # keep only the input, and compute gate and up again in the backward pass
     tile_tokens: int | None = None
 
@@ -95,7 +94,7 @@ class _MLP(torch.autograd.Function):
         targets = [None] * len(tiles) if states_grad is None else mlp.tiles(states_grad)
         products = _products(mlp, _cast_factors(mlp) if mlp.lean else saved[:6], grad.dtype, len(tiles) > 1 or mlp.lean)
         gradients = [
-            ProjectionGradients(projection, ctx.needs_input_grad[start : start + 4], mlp.sink, len(tiles) > 1)
+            ProjectionGradients(projection, ctx.needs_input_grad[start : start + 4], mlp.adds_to_grad, len(tiles) > 1)
             for projection, start in zip(mlp.projections, (2, 6, 10), strict=True)
         ]
         for index, (tile, grad_tile, target) in enumerate(zip(tiles, grad_tiles, targets, strict=True)):

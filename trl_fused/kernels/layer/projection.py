@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trl_fused.compat.linears import Projection
 from trl_fused.compat.modules import edits_of
-from trl_fused.kernels.layer.sink import GradientSink, ParameterGradient, product
+from trl_fused.kernels.layer.gradient import ParameterGradient, product
 
 Factors = Sequence[Tensor | None]  # LoRA's A and B, in the dtype that they multiply in
 
@@ -101,11 +101,9 @@ class Products:
 class ProjectionGradients:
     """The gradients of those among `projection.parameters` that are `needed`."""
 
-    def __init__(
-        self, projection: Projection, needed: Sequence[bool], sink: GradientSink | None, tiled: bool = False
-    ) -> None:
+    def __init__(self, projection: Projection, needed: Sequence[bool], adds_to_grad: bool, tiled: bool = False) -> None:
         self.weight, self.bias, self.lora_a, self.lora_b = (
-            ParameterGradient(parameter, sink, tiled) if need and parameter is not None else None
+            ParameterGradient(parameter, adds_to_grad, tiled) if need and parameter is not None else None
             for parameter, need in zip(projection.parameters, needed, strict=True)
         )
 

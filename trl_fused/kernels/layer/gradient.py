@@ -1,7 +1,6 @@
 """Where the gradient of a parameter goes: into its `.grad` in place, or back to autograd."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,24 +12,17 @@ from trl_fused.kernels.head.backend import matmul
 _MOST_ROWS = 8192  # for the kernel, which doesn't split a column among programs
 
 
-class GradientSink:
-    """Has the layer's functions add to each `.grad` that exists, which spares a temporary and a pass over both.
+class ParameterGradient:
+    """One parameter's gradient in one call of `backward`. If `tiled`, it is the sum of several terms.
 
-    Autograd then gets None for that parameter, so this is for `backward()` and not for `torch.autograd.grad`, and
-    the caller reduces the gradients over processes. A parameter with hooks on its gradient is left to autograd.
+    With `adds_to_grad` it goes into a `.grad` that exists, which spares a temporary and a pass over both. Autograd then
+    gets None, so that is for `backward()` and not for `torch.autograd.grad`, and the caller reduces the gradients over
+    processes. A parameter with hooks on its gradient is left to autograd.
     """
 
-    def run(self, work: Callable[[], None], *tensors: Tensor) -> None:
-        """`work` adds to one `.grad`. It reads only `tensors`, and nothing writes to those afterwards."""
-        work()
-
-
-class ParameterGradient:
-    """One parameter's gradient in one call of `backward`. If `tiled`, it is the sum of several terms."""
-
-    def __init__(self, parameter: Tensor, sink: GradientSink | None, tiled: bool = False) -> None:
-        self.parameter, self.sink, self.tiled = parameter, sink, tiled
-        takes = sink is not None and parameter.is_leaf and not has_gradient_hooks(parameter)
+    def __init__(self, parameter: Tensor, adds_to_grad: bool, tiled: bool = False) -> None:
+        self.parameter, self.tiled = parameter, tiled
+        takes = adds_to_grad and parameter.is_leaf and not has_gradient_hooks(parameter)
         self.target = parameter.grad if takes else None
         self.total: Tensor | None = None
 
@@ -48,15 +40,15 @@ class ParameterGradient:
         """What autograd gets."""
         if self.total is None:
             return None
-        if self.sink is None or self.target is None:
+        if self.target is None:
             return self.total.to(self.parameter.dtype)
-        self.sink.run(partial(_add_tensor, self.target, self.total), self.total)
+        self.target.add_(self.total)
         return None
 
     def _add(self, add: Callable[..., None], *tensors: Tensor) -> None:
         # Tiles are summed in float32, so that a long row rounds no more often than a short one.
-        if self.sink is not None and self.target is not None and (self.target.dtype == torch.float32 or not self.tiled):
-            self.sink.run(partial(add, self.target, *tensors), *tensors)
+        if self.target is not None and (self.target.dtype == torch.float32 or not self.tiled):
+            add(self.target, *tensors)
             return
         if self.total is None:
             self.total = tensors[0].new_zeros(self.parameter.shape, dtype=torch.float32)
@@ -84,7 +76,3 @@ def _add_rows(total: Tensor, rows: Tensor) -> None:
         add_rows(total, rows)
     else:
         total.add_(rows.sum(0, dtype=torch.float32))
-
-
-def _add_tensor(total: Tensor, term: Tensor) -> None:
-    total.add_(term)
