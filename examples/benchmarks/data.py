@@ -4,8 +4,8 @@ python examples/benchmarks/data.py loading   # 100,000 and 1,000,000 rows of eac
 python examples/benchmarks/data.py startup   # each trainer's __init__ on 100,000 rows, against stock's
 python examples/benchmarks/data.py limits    # files past the limits, under a cap of 3 GB on the address space
 
-Each figure comes from a process of its own with an empty cache. Times are CPU seconds, without the imports unless
-the table says so. The exit status is 1 if a figure misses its bound.
+Each figure comes from a process of its own with an empty cache. Times are CPU seconds, with the wall clock's in
+brackets, and leave out the imports unless the table says so. The exit status is 1 if a figure misses its bound.
 """
 
 import argparse
@@ -20,16 +20,33 @@ import tempfile
 import time
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOCK = {"DPO": "trl", "KTO": "trl", "CPO": "trl.experimental.cpo", "ORPO": "trl.experimental.orpo"}
-FILES = ("pairs.jsonl", "pairs.json", "pairs.parquet", "winners.csv", "lists.jsonl", "scores.csv")
+FILES = ("pairs.jsonl", "pairs.json", "pairs.parquet", "winners.csv", "winners.xlsx", "lists.jsonl", "scores.csv")
 MIB = 2**20
+
+
+class Seconds(NamedTuple):
+    cpu: float = 0.0
+    wall: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.cpu:.1f} ({self.wall:.1f}) s"
+
+
+def since(start: Seconds) -> Seconds:
+    return Seconds(time.process_time() - start.cpu, time.perf_counter() - start.wall)
+
+
+def now() -> Seconds:
+    return since(Seconds())
 
 
 def records(kind: str, count: int) -> Iterator[dict[str, Any]]:
@@ -62,6 +79,10 @@ def write(path: Path, count: int) -> None:
         write(path.with_suffix(".jsonl"), count)
         pyarrow.parquet.write_table(pyarrow.json.read_json(path.with_suffix(".jsonl")), path)
         return
+    if path.suffix == ".xlsx":
+        first = next(rows)
+        write_workbook(path, chain([first, first.values()], (row.values() for row in rows)))
+        return
     with path.open("w", newline="") as file:
         if path.suffix == ".csv":
             first = next(rows)
@@ -74,6 +95,16 @@ def write(path: Path, count: int) -> None:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def write_workbook(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    import openpyxl
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+    for row in rows:
+        sheet.append(list(row))
+    book.save(path)
+
+
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, context, use_cache, (cache,)) as pool:
@@ -84,12 +115,12 @@ def use_cache(folder: str) -> None:
     os.environ["HF_DATASETS_CACHE"] = folder
 
 
-def load(path: Path) -> tuple[float, float]:
+def load(path: Path) -> tuple[Seconds, float]:
     from trl_fused import load_preferences
 
-    start = time.process_time()
+    start = now()
     load_preferences(path)
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return since(start), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def loading(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
@@ -99,11 +130,11 @@ def loading(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, bo
             apart(write, folder / name, count)
             figures.append(apart(load, folder / name))
         (few, _), (many, memory) = figures
-        cells = " | ".join(f"{seconds:.1f} s, {peak:.0f} MiB" for seconds, peak in figures)
-        yield f"{name} | {cells} | {many / few:.1f}x", many < 13 * few and memory < 2048
+        cells = " | ".join(f"{seconds}, {peak:.0f} MiB" for seconds, peak in figures)
+        yield f"{name} | {cells} | {many.cpu / few.cpu:.1f}x", many.cpu < 13 * few.cpu and memory < 2048
 
 
-def start(method: str, home: str, path: Path) -> float:
+def start(method: str, home: str, path: Path) -> Seconds:
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
     from trl_fused import load_preferences
@@ -115,21 +146,20 @@ def start(method: str, home: str, path: Path) -> float:
     sizes["vocab_size"] = len(tokenizer)
     models = [LlamaForCausalLM(LlamaConfig(**sizes)) for _ in range(1 + (method in ("DPO", "KTO")))]
     args = config(str(path.parent / "out"), use_cpu=True, bf16=False, report_to=[])
-    before = time.process_time()
+    before = now()
     trainer(*models, args=args, train_dataset=rows, processing_class=tokenizer)
-    return time.process_time() - before
+    return since(before)
 
 
 def startup(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
-    # The two sides take turns on one core, so that other load on the machine slows both alike.
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     for path in (folder / name for name in options.files or ("pairs.jsonl", "text.jsonl")):
         write(path, options.rows)
         for method in options.methods:
-            with ThreadPoolExecutor(2) as pool:
-                sides = [pool.submit(apart, start, method, home, path) for home in (STOCK[method], "trl_fused")]
-            stock, ours = (side.result() for side in sides)
-            yield f"{method} | {path.name} | {stock:.1f} s | {ours:.1f} s | {ours / stock:.2f}x", ours <= 1.3 * stock
+            stock, ours = (apart(start, method, home, path) for home in (STOCK[method], "trl_fused"))
+            yield (
+                f"{method} | {path.name} | {stock} | {ours} | {ours.cpu / stock.cpu:.2f}x",
+                ours.cpu <= 1.3 * stock.cpu,
+            )
 
 
 def write_past_limits(folder: Path) -> dict[Path, str]:
@@ -142,6 +172,7 @@ def write_past_limits(folder: Path) -> dict[Path, str]:
         "spaces.jsonl.gz": (b"", b" ", "blank"),
         "empty_objects.jsonl.gz": (b"", b"{}\n", "blank"),
         "empty_lines.csv.gz": (header, b"\n", "blank"),
+        "no_header.csv.gz": (b"", b"\n", "blank"),
         "empty_cells.csv.gz": (header, b",,\n", "blank"),
         "open_string.jsonl.gz": (opening + b'"', b"x", "larger than the limit"),
         "open_list.jsonl.gz": (opening + b"[", b"{},", "larger than the limit"),
@@ -158,24 +189,37 @@ def write_past_limits(folder: Path) -> dict[Path, str]:
         causes[folder / name] = "16 MiB"
     with zipfile.ZipFile(folder / "large.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("[Content_Types].xml", b" " * 600 * MIB)
-    return causes | {folder / "large.xlsx": "unpacks to more than the limit"}
+    causes[folder / "large.xlsx"] = "unpacks to more than the limit"
+    write_workbook(folder / "small.xlsx", [["prompt", "chosen", "rejected"], ["long", "c", "r"]])
+    for name, old, new, cause in (
+        ("200_mib_cell.xlsx", b">long<", b">" + b"x" * 200 * MIB + b"<", "larger than the limit"),
+        ("empty_rows.xlsx", b"</sheetData>", b"<row/>" * 2**23 + b"</sheetData>", "blank"),
+    ):
+        with zipfile.ZipFile(folder / "small.xlsx") as small, zipfile.ZipFile(folder / name, "w") as archive:
+            for part in small.namelist():
+                archive.writestr(part, small.read(part).replace(old, new), zipfile.ZIP_DEFLATED)
+        causes[folder / name] = cause
+    answers = [{"answer": "a", "rank": rank} for rank in range(400_000)]
+    (folder / "many_answers.jsonl").write_text(json.dumps({"prompt": "p", "answers": answers}))
+    return causes | {folder / "many_answers.jsonl": "more than the limit"}
 
 
-def refuse(path: Path) -> tuple[float, str]:
+def refuse(path: Path) -> tuple[Seconds, str]:
     resource.setrlimit(resource.RLIMIT_AS, (3 * 10**9, 3 * 10**9))
+    start = now()
     from trl_fused import load_preferences
 
     try:
-        load_preferences(path)
+        load_preferences(path, pairs="all")
     except ValueError as error:
-        return time.process_time(), str(error).removeprefix(str(path)).lstrip(", ")
-    return time.process_time(), "loaded"
+        return since(start), str(error).removeprefix(str(path)).lstrip(", ")
+    return since(start), "loaded"
 
 
 def limits(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
     for path, cause in apart(write_past_limits, folder).items():
         seconds, message = apart(refuse, path)
-        yield f"{path.name} | {seconds:.1f} s with the imports | {message}", seconds < 10 and cause in message
+        yield f"{path.name} | {seconds} with the imports | {message}", seconds.cpu < 10 and cause in message
 
 
 def main() -> int:

@@ -318,6 +318,8 @@ DIALOGUE = "\n\nHuman: Hello.\n\nAssistant: Hello!\n\nHuman: p\n\nAssistant:"
         (text(DIALOGUE + " ", " good\nHuman: no turn", " bad"), chat("p", "good\nHuman: no turn", "bad", before=HELLO)),
         (text("System: s\r\nUSER: p\r\nASSISTANT:", "good", "bad"), chat("p", "good", "bad", before=[system("s")])),
         (text(DIALOGUE[:-12], "Assistant: good", "Assistant: bad"), chat("p", "good", "bad", before=HELLO)),
+        (text("\n\nHuman: p", "good", "bad"), chat("p", "good", "bad")),
+        (text("User: p", "Assistant: good", " assistant: bad"), chat("p", "good", "bad")),
         (text("Human: a word?", "good", "bad"), chat("Human: a word?", "good", "bad")),
         (text(f"Sum up:{DIALOGUE}", "good", "bad"), chat(f"Sum up:{DIALOGUE}", "good", "bad")),
         (text("A play?", f"{DIALOGUE} a", f"{DIALOGUE} b"), chat("A play?", f"{DIALOGUE} a", f"{DIALOGUE} b")),
@@ -351,6 +353,12 @@ def test_answer_that_is_merely_json_stays_text(load, answer):
     record = text("Write some JSON.", json.dumps(answer), json.dumps(answer, indent=1))
     assert load(record) == [record]
     assert load(record | {"prompt": [user("Write some JSON.")]}) == [chat(*record.values())]
+
+
+def test_lone_message_as_json_is_no_conversation(load):
+    asked, answer = json.dumps(user("Hi")), json.dumps(assistant("Hello"))
+    assert load(text(asked, answer, asked)) == [text(asked, answer, asked)]
+    assert load(text(json.dumps([user("p")]), "good", asked)) == [chat("p", "good", asked)]
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,40 @@ def test_cell_that_shows_something_other_than_its_value_is_no_answer(value, numb
         load_preferences("a.xlsx")
 
 
+def test_formula_without_a_saved_value_is_not_read_as_an_empty_answer():
+    """Python's writers store any text that starts with "=" as a formula, and compute nothing."""
+    made = book(Rows=[[*ROW, "note"], ["p", "c", None, "=1+1"], [], ["Sum?", "=SUM(A1:A3)", "r"], list("pcr")])
+    made["Rows"]["C2"].number_format = "@"  # an empty cell that the file holds, for its style
+    made.save("a.xlsx")
+    with pytest.raises(ValueError, match=re.escape("row 4: 'chosen' holds the formula '=SUM(A1:A3)' and no saved")):
+        load_preferences("a.xlsx")
+    with pytest.warns(UserWarning, match="1 broken row"):
+        assert list(load_preferences("a.xlsx", skip_invalid=True)) == [ROW | {"rejected": ""}, ROW]
+
+
+def table(name, rows):
+    if name.endswith(".csv"):
+        return write(name, "\n".join(map(",".join, rows)))
+    book(Rows=rows).save(name)
+    return name
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_neither_a_title_nor_a_row_with_known_words_is_taken_for_the_header(name):
+    titles = [["Data", "Preference"], ["Input", "Answers", "Score"]]
+    assert list(load_preferences(table(name, [*titles, list(ROW), list("pcr")]))) == [ROW]
+    votes = [["prompt", "answer_a", "answer_b", "winner"], ["p", "input", "output", "b"]]
+    assert list(load_preferences(table(name, titles + votes))) == [ROW | {"chosen": "output", "rejected": "input"}]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_rows_under_many_blank_lines_are_not_called_absent(name):
+    with pytest.raises(ValueError, match="found no header in the first 50 lines; they are blank"):
+        load_preferences(table(name, [[]] * 60 + [list(ROW), list("pcr")]))
+    with pytest.raises(ValueError, match="has no rows"):
+        load_preferences(table(name, []))
+
+
 def test_workbook_with_several_tables_needs_one_named():
     book(Train=[list(ROW), list("pcr")], Test=[["prompt", "completion", "label"], ["p", "c", False]]).save("a.xlsx")
     with pytest.raises(ValueError, match="a.xlsx has rows in the sheets 'Train', 'Test'.*#Train"):

@@ -302,7 +302,33 @@ def test_rows_passed_to_evaluate_give_the_metrics_of_an_evaluation_set(method):
     each = metrics(ours, sets)
     assert each == metrics(build(method, rows, "qwen2_5", arguments={"eval_dataset": sets}))
     assert each["eval_some_loss"] == metrics(ours, sets["some"])["eval_loss"] != each["eval_all_loss"]
-    assert ours._row_numbers["eval"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_example_is_named_by_its_row_in_the_data_set_that_the_user_gave(method, monkeypatch):
+    def rows(*prompts):
+        return Dataset.from_list([{"prompt": prompt, "chosen": " is", "rejected": " age"} for prompt in prompts])
+
+    def name(dataset, prompt):
+        row = next(row for row in dataset if row["prompt"] == prompt)
+        return trainer._name_example(type(trainer)._read(trainer.data_collator([row]))).partition(" (")[0]
+
+    def name_and_stop(*args, **kwargs):
+        raise InterruptedError(name(trainer.eval_dataset, "d"))
+
+    dropped = "x" * 99
+    arguments = {"eval_dataset": rows(dropped, dropped, "c", "d")}
+    trainer = build(method, rows("a", dropped, "b"), "qwen2_5", arguments=arguments, max_length=20)
+    assert name(trainer.train_dataset, "b") == "Row 2 of the train dataset"
+    assert name(trainer.eval_dataset, "d") == "Row 3 of the eval dataset"
+
+    monkeypatch.setattr(trainer, "evaluation_loop", name_and_stop)
+    with pytest.raises(InterruptedError, match="Row 3 of the eval dataset"):
+        trainer.evaluate(rows("d", "e"))
+
+    trainer.train_dataset = trainer.train_dataset.sort("prompt", reverse=True)
+    assert name(trainer.train_dataset, "b") == "Row 0 of the train dataset"
 
 
 def test_arguments_given_as_a_string_are_trained_on_as_an_object():

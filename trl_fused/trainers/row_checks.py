@@ -44,24 +44,33 @@ def _columns(dataset: Any) -> list[str]:
 
 
 class _NumberedRows(Trainer):
-    # For each data set but a stream, the user's number of each prepared row.
-    _row_numbers: dict[str, np.ndarray]
+    """Knows the user's number of each prepared row, in each data set but a stream."""
+
+    _last_prepared: dict[str, np.ndarray]
+    _from_init: dict[str, tuple[Any, np.ndarray]] | None = None
+
+    @property
+    def _row_numbers(self) -> dict[str, np.ndarray]:
+        """Of the trainer's own data sets: not of rows passed to `evaluate`, nor of a set that was swapped in since."""
+        if self._from_init is None:
+            return self._last_prepared
+        now = self._own_datasets()
+        return {name: numbers for name, (dataset, numbers) in self._from_init.items() if now.get(name) is dataset}
+
+    def _own_datasets(self) -> dict[str, Any]:
+        evaluated = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
+        return {"train": self.train_dataset, **evaluated}
+
+    def _keep_row_numbers(self) -> None:
+        """Call at the end of `__init__`."""
+        own = self._own_datasets()
+        self._from_init = {name: (own[name], numbers) for name, numbers in self._last_prepared.items() if name in own}
 
     def _unnumbered(self, dataset: Any, name: str) -> Any:
         if isinstance(dataset, Dataset):
             numbers = dataset.select_columns(ROW_NUMBER).with_format("arrow")[:]
-            self._row_numbers[name] = numbers[ROW_NUMBER].to_numpy()
+            self._last_prepared[name] = numbers[ROW_NUMBER].to_numpy()
         return dataset.remove_columns(ROW_NUMBER)
-
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        own = dict(self._row_numbers)  # rows that are passed here go by the name "eval" only while they are scored
-        try:
-            return super().evaluate(self._for_evaluation(eval_dataset), *args, **kwargs)
-        finally:
-            self._row_numbers = own
-
-    def _for_evaluation(self, eval_dataset: Any) -> Any:
-        return eval_dataset
 
 
 class CheckedTokens(_NumberedRows):
@@ -86,8 +95,9 @@ class CheckedTokens(_NumberedRows):
             check = partial(checked, paired=self._sides == 2)
             train_dataset, eval_dataset = check(train_dataset, "train"), for_each(eval_dataset, "eval", check)
         self._token_checks: list[Callable[..., None]] = []
-        self._row_numbers = {}
+        self._last_prepared = {}
         super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *more, **options)
+        self._keep_row_numbers()
 
     def _check_against_model(self) -> None:
         """Call once `self.model` is set, before any row reaches it."""
@@ -135,7 +145,7 @@ class CheckedLabels(_NumberedRows):
         **options: Any,
     ) -> None:
         self._subclass_attributes = list(vars(self))
-        self._row_numbers = {}
+        self._last_prepared = {}
         train, evaluation = (
             for_each(train_dataset, "train", self._checked),
             for_each(eval_dataset, "eval", self._checked),
@@ -144,13 +154,14 @@ class CheckedLabels(_NumberedRows):
         super().__init__(model, args, data_collator, *empty, *more, **options)
         self.train_dataset = self._tokenized(train, "train")
         self.eval_dataset = for_each(evaluation, "eval", self._tokenized)
+        self._keep_row_numbers()
 
-    def _for_evaluation(self, eval_dataset: Any) -> Any:
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         def prepared(dataset: Any, name: str) -> Any:
             is_raw = isinstance(dataset, Dataset | IterableDataset) and "chosen_labels" not in _columns(dataset)
             return self._tokenized(self._checked(dataset, name), name) if is_raw else dataset
 
-        return for_each(eval_dataset, "eval", prepared)
+        return super().evaluate(for_each(eval_dataset, "eval", prepared), *args, **kwargs)
 
     def _checked(self, dataset: Any, name: str) -> Dataset:
         if not isinstance(dataset, Dataset):

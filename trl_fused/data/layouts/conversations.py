@@ -5,11 +5,12 @@ from typing import Any
 
 from trl_fused.data.errors import RowError, show
 from trl_fused.data.layouts.fields import ABSENT, lookup, structure_in
-from trl_fused.data.layouts.messages import Message, is_blank, is_message, turn
+from trl_fused.data.layouts.messages import Message, is_blank, is_message, role_of, turn
 
 _ANSWERS = ("chosen", "rejected", "completion")
 _LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
+_SPEAKER = re.compile(r"^\s*assistant:", re.IGNORECASE)
 _OPENING = re.compile(r"\s*(?:system:.*?\n\s*?)?(human|user):", re.IGNORECASE | re.DOTALL)
 
 
@@ -33,11 +34,14 @@ def with_json_decoded(values: dict[str, Any], prompt_was_text: bool) -> dict[str
     way, or if the answers are conversations that hold the prompt.
     """
     prompt = _decoded(values.get("prompt"))
+    if is_message(prompt):  # a lone object is no conversation, and is left as it was stored
+        prompt = values["prompt"]
     answers = {role: _decoded(values[role]) for role in _ANSWERS if role in values}
     stored_alike = prompt_was_text and not isinstance(prompt, str)
     if not stored_alike and not all(_holds(answer, prompt) for answer in answers.values()):
         answers = {role: values[role] for role in answers}
-    values = values | answers | ({"prompt": prompt} if "prompt" in values and not is_message(prompt) else {})
+    answers = {role: values[role] if _is_no_answer(answer) else answer for role, answer in answers.items()}
+    values = values | answers | ({"prompt": prompt} if "prompt" in values else {})
     for role in ("prompt", *answers):
         if isinstance(wrapper := values.get(role), dict) and (messages := _inside(wrapper)):
             values[role] = messages
@@ -45,6 +49,11 @@ def with_json_decoded(values: dict[str, Any], prompt_was_text: bool) -> dict[str
                 if (inner := lookup(wrapper, name)) is not ABSENT and not is_blank(inner):
                     values[name] = inner
     return values
+
+
+def _is_no_answer(value: Any) -> bool:
+    """Whether it is a lone message of someone other than the assistant."""
+    return is_message(value) and role_of(value) != "assistant"
 
 
 def _inside(wrapper: dict[str, Any]) -> Any:
@@ -75,7 +84,7 @@ def with_transcripts_split(values: dict[str, Any]) -> dict[str, Any]:
     prompt = _turns(given)
     if prompt and prompt[-1] == turn("assistant", ""):
         prompt.pop()
-    elif len(prompt) < 3 or prompt[-1]["role"] == "assistant":
+    elif prompt and (prompt[-1]["role"] == "assistant" or (len(prompt) < 3 and not _is_marked(given, answers))):
         prompt = []  # a question about a dialogue, or a user's words that merely start like one
     whole = {role: _turns(answer) for role, answer in answers.items()}
     if whole and all(len(turns) > 1 for turns in whole.values()):
@@ -87,7 +96,13 @@ def with_transcripts_split(values: dict[str, Any]) -> dict[str, Any]:
         return values
     # The space after "Assistant:" belongs to the transcript, not to the answer.
     texts = {role: text for role, text in answers.items() if isinstance(text, str)}
-    return values | {"prompt": prompt} | {r: re.sub(r"(?i)^\s*(assistant:\s*)?", "", t) for r, t in texts.items()}
+    return values | {"prompt": prompt} | {r: _SPEAKER.sub("", t).lstrip() for r, t in texts.items()}
+
+
+def _is_marked(prompt: Any, answers: dict[str, Any]) -> bool:
+    """Whether a first turn is a transcript's: a blank line stands before it, or each answer names its speaker."""
+    named = [isinstance(answer, str) and _SPEAKER.match(answer) for answer in answers.values()]
+    return prompt.startswith(("\n\n", "\r\n\r\n")) or (bool(named) and all(named))
 
 
 def _turns(text: Any) -> list[Message]:

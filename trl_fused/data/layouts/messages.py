@@ -33,8 +33,15 @@ def is_blank(value: Any) -> bool:
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    message = {_KEYS.get(str(key).strip().casefold(), key): item for key, item in value.items()}
-    return str(message.get("role")).strip().casefold() in _ROLES and bool(message.keys() & {"content", "tool_calls"})
+    return role_of(value) is not None and bool(_with_trl_keys(value).keys() & {"content", "tool_calls"})
+
+
+def role_of(message: Message) -> str | None:
+    return _ROLES.get(str(_with_trl_keys(message).get("role")).strip().casefold())
+
+
+def _with_trl_keys(message: Message) -> Message:
+    return {_KEYS.get(str(key).strip().casefold(), key): item for key, item in message.items()}
 
 
 def to_json(value: Any) -> str:

@@ -10,7 +10,7 @@ from trl_fused.data.errors import FileError, RowError
 from trl_fused.data.limits import MAX_BLANK_SIZE, MAX_ROW_SIZE, TOO_BLANK, TOO_LARGE
 from trl_fused.data.options import Options
 from trl_fused.data.read.records import Numbered, Record
-from trl_fused.data.read.table import HEADER_WITHIN, Header, is_header, names_in, no_header
+from trl_fused.data.read.table import HEADER_WITHIN, Header, Line, likeliest_header, names_in
 from trl_fused.data.read.text_file import check_encoding
 
 _SEPARATORS = ",;\t|"
@@ -22,6 +22,14 @@ def csv_rows(file: IO[str], options: Options) -> Numbered:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     line, size, blanks = 1, 0, 0  # where the row being read starts, its characters, and the blank ones before it
 
+    def candidates() -> Iterator[Line]:
+        nonlocal line
+        for line in range(1, HEADER_WITHIN + 1):
+            if len(text := file.readline(MAX_ROW_SIZE + 1)) > MAX_ROW_SIZE:
+                raise FileError(TOO_LARGE)
+            for each in _SEPARATORS:
+                yield Line(line, names_in(next(csv.reader([text], delimiter=each, skipinitialspace=True))), each)
+
     def lines() -> Iterator[str]:
         nonlocal size
         while block := file.read(_BLOCK) + file.readline(MAX_ROW_SIZE):
@@ -31,25 +39,16 @@ def csv_rows(file: IO[str], options: Options) -> Numbered:
                     raise FileError(TOO_LARGE)
                 yield text
 
-    unread = lines()
     try:
-        widest: tuple[int, list[str]] = (1, [])
-        for text in islice(unread, HEADER_WITHIN):
-            check_encoding(text)
-            splits = {s: names_in(next(csv.reader([text], delimiter=s, skipinitialspace=True))) for s in _SEPARATORS}
-            if separator := next((s for s, names in splits.items() if is_header(names, options)), None):
-                break
-            widest = max(widest, *((line, names) for names in splits.values()), key=lambda each: len(each[1]))
-            line, size = line + 1, 0
-        else:
-            if widest[1]:
-                yield widest[0], no_header(widest[1])
+        line, names, separator = likeliest_header(candidates(), options)
+        if not names and not file.read(1):
             return
-        header = Header(splits[separator], options)
-        spaced = text.count(separator + " ") >= len(header.names) - 1
-        reader = csv.reader(unread, delimiter=separator, skipinitialspace=spaced, strict=True)
+        header = Header(names, options)
+        file.seek(0)
+        spaced = next(islice(file, line - 1, None)).count(separator + " ") >= len(names) - 1
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
         first_line = line = line + 1
-        size = width = 0
+        width = 0
         for cells in reader:
             if header.is_filler(cells):
                 blanks += size

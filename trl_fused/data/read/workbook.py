@@ -7,20 +7,18 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trl_fused.data.errors import FileError, RowError, show, show_columns
 from trl_fused.data.limits import MAX_ROW_SIZE, MAX_WORKBOOK_SIZE, TOO_LARGE
 from trl_fused.data.options import Options
 from trl_fused.data.read.records import Numbered, damaged
-from trl_fused.data.read.table import HEADER_WITHIN, Header, is_header, names_in, no_header
+from trl_fused.data.read.table import HEADER_WITHIN, Header, Line, is_header, likeliest_header, names_in
 
 # What openpyxl lets through from a broken archive or broken XML.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, SyntaxError, LookupError, TypeError, ValueError)
 
 _LINE_BREAK = re.compile(r"(_x000D_|\r)\n?")  # openpyxl leaves the escape of a carriage return as it is
-
-_Rows = Iterator[tuple[int, list[Any]]]
 
 
 class _Refused(Exception):
@@ -29,18 +27,26 @@ class _Refused(Exception):
 
 def workbook_rows(path: Path, sheet: str | None, options: Options) -> Numbered:
     """Reads the sheet of that name, or else the one visible sheet that has a header."""
-    import openpyxl  # takes a while to import, and few files need it
-
     try:
         with path.open("rb") as file:
             _check_archive(zipfile.ZipFile(file))
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles that it doesn't keep
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            yield from _records(_pick(book.worksheets, sheet, options), options)
+            values = _pick(_open(file, formulas=False).worksheets, sheet, options)
+
+            def formulas() -> Iterator[tuple[Any, ...]]:
+                yield from _cells(_open(file, formulas=True)[values.title])
+
+            yield from _records(values, formulas(), options)
     except _Refused as error:
         raise ValueError(f"{path} {error}") from None
     except _DAMAGE as error:
         raise damaged(path, error) from None
+
+
+def _open(file: IO[bytes], *, formulas: bool) -> Any:
+    import openpyxl  # takes a while to import, and few files need it
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles that it doesn't keep
+        return openpyxl.load_workbook(file, read_only=True, data_only=not formulas)
 
 
 def _check_archive(archive: zipfile.ZipFile) -> None:
@@ -56,7 +62,7 @@ def _pick(sheets: list[Any], title: str | None, options: Options) -> Any:
             return named[0]
         raise _Refused(f"has the sheets {show_columns(s.title for s in sheets)}, not {show(title)}. Name one of them.")
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-    tables = [s for s in visible if any(is_header(names_in(r), options) for _, r in islice(_rows(s), HEADER_WITHIN))]
+    tables = [sheet for sheet in visible if is_header(_header_line(sheet, options).names, options)]
     if len(tables) > 1:
         raise _Refused(
             f"has rows in the sheets {show_columns(s.title for s in tables)}. Name one after the file's name, as in "
@@ -65,42 +71,63 @@ def _pick(sheets: list[Any], title: str | None, options: Options) -> Any:
     return (tables or visible)[0]
 
 
-def _records(sheet: Any, options: Options) -> Numbered:
-    rows = _rows(sheet)
-    widest: tuple[int, list[str]] = (1, [])
-    for number, cells in islice(rows, HEADER_WITHIN):
-        if is_header(names := names_in(cells), options):
-            break
-        widest = max(widest, (number, names), key=lambda each: len(each[1]))
-    else:
-        if widest[1]:
-            yield widest[0], no_header(widest[1])
+def _header_line(sheet: Any, options: Options) -> Line:
+    rows = enumerate(islice(_cells(sheet), HEADER_WITHIN), 1)
+    return likeliest_header((Line(number, names_in(list(map(_value, row)))) for number, row in rows), options)
+
+
+def _records(sheet: Any, formulas: Iterator[tuple[Any, ...]], options: Options) -> Numbered:
+    """`formulas` has the same rows as they were typed. It is read only as far as there are cells without a value."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    first, names, _ = _header_line(sheet, options)
+    if not names and next(islice(_cells(sheet), HEADER_WITHIN, None), None) is None:
         return
     try:
         header = Header(names, options)
     except RowError as error:
-        yield number, error
+        yield first, error
         return
-    for number, cells in rows:
+    known, typed = [index for index, name in enumerate(names) if options.knows(name)], enumerate(formulas, 1)
+    for number, row in islice(enumerate(_cells(sheet), 1), first, None):
+        cells = list(map(_value, row))
+        unset = [i for i in known if i < len(row) and row[i] is not EMPTY_CELL and _lacks_value(row[i])]
+        as_typed = next(each for at, each in typed if at == number) if unset else ()
         if sum(len(cell) for cell in cells if isinstance(cell, str)) > MAX_ROW_SIZE:
             yield number, FileError(TOO_LARGE)
-        yield number, {} if header.is_filler(cells) else header.record(cells + [""] * (len(names) - len(cells)))
+        elif unsaved := [index for index in unset if as_typed[index].data_type == "f"]:
+            yield number, _unsaved(names[unsaved[0]], as_typed[unsaved[0]].value)
+        else:
+            yield number, {} if header.is_filler(cells) else header.record(cells + [""] * (len(names) - len(cells)))
 
 
-def _rows(sheet: Any) -> _Rows:
-    def value(cell: Any) -> Any:
-        """Text, where the sheet shows the value as it is stored. Dates and formatted numbers can't be answers."""
-        if cell.value is None:
-            return ""
-        if cell.data_type == "e":  # #N/A and its like
-            return float("nan")
-        if isinstance(cell.value, str):
-            return _LINE_BREAK.sub("\n", cell.value)
-        if cell.data_type != "n":
-            return cell.value
-        if isinstance(cell.value, int) and cell.number_format in ("General", "@", "0"):
-            return str(cell.value)
-        return f"{cell.value:.15g}" if cell.number_format in ("General", "@") else float(cell.value)
+def _lacks_value(cell: Any) -> bool:
+    """A formula that gave the empty text has the type "str"."""
+    return cell.value is None and cell.data_type == "n"
 
+
+def _unsaved(column: str, formula: Any) -> RowError:
+    return RowError(
+        f"{show(column)} holds the formula {show(formula)} and no saved value. If it is meant as text, store it as "
+        "text; otherwise open the workbook in a spreadsheet program and save it."
+    )
+
+
+def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
     sheet.reset_dimensions()  # some programs record too small a range, and the rows past it would be lost
-    return enumerate(([value(cell) for cell in row] for row in sheet.iter_rows()), 1)
+    return iter(sheet.iter_rows())
+
+
+def _value(cell: Any) -> Any:
+    """Text, where the sheet shows the value as it is stored. Dates and formatted numbers can't be answers."""
+    if cell.value is None:
+        return ""
+    if cell.data_type == "e":  # #N/A and its like
+        return float("nan")
+    if isinstance(cell.value, str):
+        return _LINE_BREAK.sub("\n", cell.value)
+    if cell.data_type != "n":
+        return cell.value
+    if isinstance(cell.value, int) and cell.number_format in ("General", "@", "0"):
+        return str(cell.value)
+    return f"{cell.value:.15g}" if cell.number_format in ("General", "@") else float(cell.value)
