@@ -193,7 +193,8 @@ def write_past_limits(folder: Path) -> dict[Path, str]:
     write_workbook(folder / "small.xlsx", [["prompt", "chosen", "rejected"], ["long", "c", "r"]])
     for name, old, new, cause in (
         ("200_mib_cell.xlsx", b">long<", b">" + b"x" * 200 * MIB + b"<", "larger than the limit"),
-        ("empty_rows.xlsx", b"</sheetData>", b"<row/>" * 2**23 + b"</sheetData>", "blank"),
+        ("empty_rows.xlsx", b"</sheetData>", b"<row/>" * 2**23 + b"</sheetData>", "more than Excel's limit"),
+        ("far_row.xlsx", b'<row r="2"', b'<row r="999999999"', "blank"),
     ):
         with zipfile.ZipFile(folder / "small.xlsx") as small, zipfile.ZipFile(folder / name, "w") as archive:
             for part in small.namelist():

@@ -217,6 +217,13 @@ def test_workbook_that_unpacks_past_the_limit_is_refused(monkeypatch):
         load_preferences("a.xlsx")
 
 
+def test_sheet_is_read_up_to_the_limit_on_its_rows(monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_SHEET_ROWS", 3)
+    assert list(load_preferences(table("a.xlsx", [list(ROW), *[list("pcr")] * 2]))) == [ROW] * 2
+    with pytest.raises(ValueError, match="a.xlsx has a sheet with more than Excel's limit of 3 rows"):
+        load_preferences(table("a.xlsx", [list(ROW), *[list("pcr")] * 3]))
+
+
 def large_rows(size):
     """A small file: the value is stored once."""
     prompts = pa.DictionaryArray.from_arrays([0] * 300, ["x" * size])

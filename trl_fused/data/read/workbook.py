@@ -5,12 +5,13 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, Any
 
 from trl_fused.data.errors import FileError, RowError, show, show_columns
-from trl_fused.data.limits import MAX_ROW_SIZE, MAX_WORKBOOK_SIZE, TOO_LARGE
+from trl_fused.data.limits import MAX_ROW_SIZE, MAX_SHEET_ROWS, MAX_WORKBOOK_SIZE, TOO_LARGE
 from trl_fused.data.options import Options
 from trl_fused.data.read.records import Numbered, damaged
 from trl_fused.data.read.table import HEADER_WITHIN, Header, Line, is_header, likeliest_header, names_in
@@ -18,6 +19,7 @@ from trl_fused.data.read.table import HEADER_WITHIN, Header, Line, is_header, li
 # What openpyxl lets through from a broken archive or broken XML.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, SyntaxError, LookupError, TypeError, ValueError)
 
+_ROW_TAG = re.compile(rb"<row[ />]")
 _LINE_BREAK = re.compile(r"(_x000D_|\r)\n?")  # openpyxl leaves the escape of a carriage return as it is
 
 
@@ -54,6 +56,12 @@ def _check_archive(archive: zipfile.ZipFile) -> None:
         raise _Refused("is a zip archive, or a spreadsheet that is not Excel's. Unpack it, or save it as .xlsx.")
     if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_SIZE:
         raise _Refused(f"unpacks to more than the limit of {MAX_WORKBOOK_SIZE // 2**20} MiB. Save it as 'CSV UTF-8'.")
+    # openpyxl may parse a whole sheet just to open it, so the rows are counted first.
+    for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+        with archive.open(name) as part:
+            counts = (len(_ROW_TAG.findall(block)) for block in iter(partial(part.read, 2**22), b""))
+            if any(total > MAX_SHEET_ROWS for total in accumulate(counts)):
+                raise _Refused(f"has a sheet with more than Excel's limit of {MAX_SHEET_ROWS:,} rows. Split it.")
 
 
 def _pick(sheets: list[Any], title: str | None, options: Options) -> Any:
