@@ -177,6 +177,35 @@ def test_winner_that_is_not_read_is_warned_of(name, columns, unread):
     assert len(rows) == 2 and re.search(f"has the column '{unread}.*--winner_column", message)
 
 
+@pytest.mark.parametrize("judgement", ["labels", "Verdict", "score_A"])
+def test_any_judgement_beside_answers_with_neutral_names_is_warned_of(load, judgement):
+    record = {"prompt": "p", "ref_A": "good", "ref_B": "bad", "liked": "good", "disliked": "bad", judgement: 0}
+    with pytest.warns(UserWarning, match=f"has the column '{judgement}'"):
+        load(record, columns={"chosen": "ref_A", "rejected": "ref_B"})
+    assert load(record, columns={"chosen": "liked", "rejected": "disliked"}) == [GOOD]
+
+
+def test_winner_is_warned_of_when_one_answer_is_mapped(load):
+    with pytest.warns(UserWarning, match="has the column 'winner'"):
+        load({"prompt": "p", "chosen": "bad", "other": "good", "winner": "other"}, columns={"rejected": "other"})
+
+
+def test_winner_may_be_an_index_into_a_list(load):
+    record = {"prompt": "p", "summaries": [{"text": "bad"}, {"text": "good"}], "choice": 1}
+    columns = {"chosen": "summaries.0.text", "rejected": "summaries.1.text", "winner": "choice"}
+    assert load(record, columns=columns) == [GOOD]
+
+
+@pytest.mark.parametrize(
+    ("column", "best"),
+    [("humanRank", 1), ("Rank (1=best)", 1), ("RANK_OVERALL", 1), ("ranks.tone", 1)]
+    + [("ranking.score", 2), ("frankness", 2), ("reranker", 2)],
+)
+def test_lowest_wins_wherever_the_name_speaks_of_a_rank(load, column, best):
+    records = [{"prompt": "p", "response": answer, column: n} for answer, n in (("bad", 3 - best), ("good", best))]
+    assert load(*records, columns={"score": column}) == [GOOD]
+
+
 def task(*selected, cancelled=()):
     def annotation(side, was_cancelled):
         results = [{"type": "textarea", "value": {"text": ["note"]}}, {"type": "pairwise", "value": {"selected": side}}]
@@ -398,6 +427,7 @@ LABELLED = {"prompt": "p", "completion": "c"}
         ([{"prompt": "p", "answers": [item | {"rank": 1} for item in ITEMS]}], {}, "any of 'score', 'rank' may be"),
         ([{"prompt": "p", "answers": ["a", "b"], "ranking": [1, 0]}], {"columns": {"score": "ranking"}}, "ranking may"),
         ([{"prompt": "p", "answers": ITEMS * MAX_ANSWERS}], {"pairs": "all"}, "more than the limit of 256"),
+        ([LABELLED | {"rank_score": 1}], {"columns": {"score": "rank_score"}}, "line 1: 'rank_score' may hold ranks"),
         ([LABELLED | {"label": 1}, LABELLED | {"label": 5}], {}, "line 2: label is 5"),
         ([LABELLED | {"score": 1}, LABELLED | {"score": 1}], {}, "has no rows. Left out 1 tie"),
         ([GOOD, chat("p", "c", "r")], {}, "line 2: the row is a conversation"),

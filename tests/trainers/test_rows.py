@@ -139,8 +139,8 @@ def test_fault_is_warned_of_once_by_the_trainer_and_by_check(capsys, method, nam
     found = report(capsys, path, template, "--method", method.lower())
     assert [fault for fault, _, _ in faults_in(found["warnings"])] == expected
     first = 0 if name == "null_arguments" else 1
-    assert {fault: set(rows["first"]) for fault, rows in found["template"].items()} == {
-        fault: {first, first + 1} for fault in expected
+    assert {fault: rows["first"] for fault, rows in found["template"].items()} == {
+        fault: [first, first + 1] for fault in expected
     }
 
 

@@ -41,7 +41,7 @@ class Tally:
 
     def add(self, where: Any, count: int = 1) -> None:
         self.count += count
-        if count and len(self.first) < _ROWS_NAMED:
+        if count and len(self.first) < _ROWS_NAMED and where not in self.first:  # one line may make several rows
             self.first.append(where)
 
     def listed(self, names: Iterable[str]) -> str:

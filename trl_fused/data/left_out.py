@@ -61,8 +61,8 @@ def unread(readers: list[RowReader], origin: Origin, options: Options) -> list[s
     """Messages about a winner column, or an option, that had no effect."""
     messages = [
         f"{source.name} has the column {show(reader.unread_winner)}, which may say which answer won, but "
-        f"{show(options.columns['chosen'])} is read as chosen in every row. To follow it, pass it as --winner_column "
-        "(columns in load_preferences)."
+        f"{show(options.columns.get('chosen', 'chosen'))} is read as chosen in every row. To follow it, pass it as "
+        "--winner_column (columns in load_preferences)."
         for reader, source in zip(readers, origin.sources, strict=True)
         if reader.unread_winner
     ][:1]

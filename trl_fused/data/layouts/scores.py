@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
+from unicodedata import normalize
 
 from trl_fused.data.errors import FileError, RowError, show, show_columns
 from trl_fused.data.layouts.fields import ABSENT, among, lookup, required, structure_in, without
@@ -13,7 +15,9 @@ from trl_fused.data.options import Options
 from trl_fused.data.read.records import Record
 
 _IN_ITEMS = (*ANSWERS, "text", "content", "generation", "messages")
-_RANK = re.compile(r"(.*[_.])?(rank|ranks|ranking|position|place)")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_RANK_WORDS = {"rank", "ranks", "ranked", "ranking", "rankings", "position", "place"}
+_SCORE_WORDS = {*SCORES, *SCORE_LISTS} - _RANK_WORDS
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,26 @@ class Score:
 
     @property
     def description(self) -> str:
-        return f"the {'lowest' if _RANK.fullmatch(plain(self.column)) else 'highest'} {self.column} wins"
+        return f"the {'lowest' if _holds_ranks(self.column) else 'highest'} {self.column} wins"
 
     def read(self, value: Any) -> float:
         score = read_score(value, self.column)
-        return -score if _RANK.fullmatch(plain(self.column)) else score
+        return -score if _holds_ranks(self.column) else score
+
+
+@lru_cache(maxsize=64)
+def _holds_ranks(column: str) -> bool:
+    """Of a path, the last part that speaks of ranks or of scores decides."""
+    for part in reversed(column.split(".")):
+        words = {word.lower() for word in _WORD.findall(normalize("NFKC", part))}
+        if words & _RANK_WORDS and words & _SCORE_WORDS:
+            raise FileError(
+                f"{show(column)} may hold ranks, of which the lowest wins, or scores, of which the highest does. "
+                "Rename it to say only one of the two."
+            )
+        if words & (_RANK_WORDS | _SCORE_WORDS):
+            return bool(words & _RANK_WORDS)
+    return False
 
 
 @dataclass(frozen=True)

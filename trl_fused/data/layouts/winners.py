@@ -15,9 +15,11 @@ from trl_fused.data.read.records import Record
 _DATA, _VOTES = TASK
 _TAG_PAIRS = (("0", "1"), ("1", "2"), ("a", "b"), ("left", "right"))
 _TAG = re.compile(r"(?:^|[_.]|(?<=\D)(?=\d))(\d|a|b|left|right)$")
+_INDEX = re.compile(r"\.(\d)\.")  # as in the path summaries.0.text
 _SIDES = {"left": 0, "first": 0, "a": 0, "right": 1, "second": 1, "b": 1}
 _TIE = re.compile(r"tie(_?\(.*\)|_.*)?|tied|draw|equal|same|both(_?(bad|good))?|neither|none|no_preference")
 _WINNER_LIKE = re.compile(r"(.*_)?(winner|better|safer|preferred|preference|choice|selected)(_.*)?")
+_JUDGEMENT = re.compile(r"(.*_)?(label|verdict|vote|judge?ment|decision|best|score|rating|reward|rank)s?([_\d].*)?")
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,21 @@ class Winner:
 
 
 def _tag(name: str) -> str:
-    return match[1] if (match := _TAG.search(plain(name))) else ""
+    return match[1] if (match := _TAG.search(plain(name)) or _INDEX.search(name)) else ""
 
 
 def unread_winner(record: Record, options: Options) -> str | None:
     """A column that may overrule the columns that the user has mapped as chosen and rejected."""
-    if not {"chosen", "rejected"} <= options.columns.keys():
+    answers = [options.columns[role] for role in ("chosen", "rejected") if role in options.columns]
+    if not answers:
         return None
     if _is_task(record):
         return _VOTES
-    return next((name for name in record if _WINNER_LIKE.fullmatch(plain(name)) and not options.reads(name)), None)
+    # Names such as response_a and response_b don't say which answer won, so any judgement beside them may.
+    is_neutral = tuple(sorted(map(_tag, answers))) in _TAG_PAIRS
+    patterns = (_WINNER_LIKE, _JUDGEMENT) if is_neutral else (_WINNER_LIKE,)
+    others = without(record, [path.partition(".")[0] for path in options.columns.values()] + answers)
+    return next((name for pattern in patterns for name in others if pattern.fullmatch(plain(name))), None)
 
 
 def _is_task(record: Record) -> bool:
