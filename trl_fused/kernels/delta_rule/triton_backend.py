@@ -39,7 +39,7 @@ def forward(inputs: Inputs, layout: Layout, normalize: bool) -> Tensor:
 def backward(inputs: Inputs, layout: Layout, normalize: bool, grad: Tensor) -> Inputs:
     query, key, value, log_decay, beta = inputs
     (tokens, key_heads, size), (_, heads, value_size), chunks = key.shape, value.shape, len(layout.chunks)
-    states, after_grads = value.new_empty(2, chunks, heads, padded(size), _whole_widths(value_size))
+    states, after_grads = value.new_empty(2, chunks, heads, _depth(size), _whole_widths(value_size))
     updates, residual_grads = value.new_empty(2, chunks, heads, CHUNK, _whole_widths(value_size))
     dtype = key.dtype if heads == key_heads else torch.float32
     grads = [key.new_zeros(tokens, heads, size, dtype=dtype) for _ in range(2)]
@@ -63,7 +63,7 @@ def backward(inputs: Inputs, layout: Layout, normalize: bool, grad: Tensor) -> I
 def _prepare(inputs: Inputs, layout: Layout, normalize: bool) -> _Prepared:
     query, key, value, log_decay, beta = inputs
     rows = len(layout.chunks), value.shape[1], CHUNK
-    queries, keys = key.new_empty(2, *rows, padded(key.shape[2]))
+    queries, keys = key.new_empty(2, *rows, _depth(key.shape[2]))
     totals, betas = beta.new_empty(2, *rows)
     inverses, scores = key.new_empty(2, *rows, CHUNK)
     prepared = _Prepared(queries, keys, totals, betas, inverses, scores)
@@ -84,13 +84,18 @@ def _scan(kernel: Any, prepared: _Prepared, layout: Layout, run_states: Tensor, 
 
 def _run_states(inputs: Inputs, layout: Layout) -> Tensor:
     _, heads, value_size = inputs.value.shape
-    return inputs.beta.new_empty(len(layout.runs), heads, padded(inputs.key.shape[2]), _whole_widths(value_size))
+    return inputs.beta.new_empty(len(layout.runs), heads, _depth(inputs.key.shape[2]), _whole_widths(value_size))
 
 
 def _key_arguments(inputs: Inputs, normalize: bool) -> tuple[Any, ...]:
     """From `scale` to `NORMALIZE`."""
     (_, key_heads, size), heads = inputs.key.shape, inputs.value.shape[1]
-    return size**-0.5, heads, heads // key_heads, size, padded(size), normalize
+    return size**-0.5, heads, heads // key_heads, size, _depth(size), normalize
+
+
+def _depth(key_size: int) -> int:
+    """Never narrower than a chunk: at a depth of 16, Triton 3.6's code for Hopper reads out of bounds."""
+    return max(CHUNK, padded(key_size))
 
 
 def _whole_widths(value_size: int) -> int:
