@@ -158,7 +158,9 @@ def test_routers_loss_of_a_hybrid_is_stocks(tmp_path):
     ],
 )
 def test_hybrid_under_graphs_gives_the_unfused_run(bench, kind, overrides):
-    bench.compare("DPO", overrides, lambda: dict(policy=family(kind)))
+    # The delta rule's output is near 0 at some tokens. With the usual epsilon its norm blows up their rounding, and
+    # even the unfused gradient in bf16 is a third off the one in float32.
+    bench.compare("DPO", overrides, lambda: dict(policy=family(kind, rms_norm_eps=1e-3)))
 
 
 def test_pass_with_more_branches_than_a_graph_has_room_for_runs_without_it(bench):
