@@ -30,6 +30,7 @@ SETTINGS = {
     "FOURIERFT": dict(n_frequency=20),
     "IA3": dict(feedforward_modules=["down_proj"]),
     "LN_TUNING": dict(target_modules=["input_layernorm"]),
+    "MISS": dict(r=4),
     "OFT": dict(oft_block_size=8),
     "P_TUNING": dict(encoder_hidden_size=8),
     "PSOFT": dict(r=4),
@@ -92,7 +93,8 @@ def examine(name, folder):
         for mode in modes:
             try:
                 actual, plan = run(name, "fused", folder, trained, **mode)
-                tiny.assert_same_run(actual, expected)
+                # A fresh adapter's margins are 0 but for rounding, which then decides their signs.
+                tiny.assert_same_run(actual, expected, skip=() if trained else ("rewards/accuracies",))
             except Exception as error:
                 refused = isinstance(error, ValueError) and "gradient_checkpointing=False" in str(error)
                 if not refused:

@@ -91,6 +91,15 @@ def test_adapter_method_gives_the_unfused_gradient_with_and_without_recomputatio
     assert heading == ("Packed" if method in PACKED else "Padded batch"), reason
 
 
+@pytest.mark.parametrize("path", ["unfused", "fused"])
+@pytest.mark.parametrize("method", ["PREFIX_TUNING", "CARTRIDGE"])
+def test_prefix_in_the_cache_is_refused_with_checkpointing_before_training(method, path, tmp_path):
+    arguments = dict(peft_config=adapters.config_for(method))
+    trainer = tiny.trainer("DPO", path, tmp_path, arguments=arguments, gradient_checkpointing=True)
+    with pytest.raises(ValueError, match=f"{method} passes .* Set gradient_checkpointing=False"):
+        trainer.train()
+
+
 @pytest.mark.parametrize("use_dora", [False, True])
 def test_two_active_adapters_both_train_against_the_model_as_passed(use_dora, tmp_path):
     def build(path):

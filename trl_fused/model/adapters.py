@@ -33,6 +33,16 @@ def method_across_tokens(model: nn.Module) -> str | None:
     return None
 
 
+def refuse_recomputing(model: nn.Module) -> None:
+    """PEFT looks for this only while it wraps the model, which is before the Trainer switches checkpointing on."""
+    for config in adapter_configs(model).values():
+        if (name := config.peft_type.value) in ("PREFIX_TUNING", "CARTRIDGE"):
+            raise ValueError(
+                f"{name} passes its prefix in the attention cache, which a recomputed layer doesn't get. "
+                "Set gradient_checkpointing=False."
+            )
+
+
 def freeze_active_adapters(model: Any) -> list[str]:
     """The frozen copies of the active adapters, if TRL has made one for the reference. It copies only "default"."""
     if "ref" not in model.peft_config:

@@ -14,6 +14,7 @@ from trl_fused.batch import Examples, Layout, join_prompts
 from trl_fused.compat.engines import holding_back_the_update
 from trl_fused.compat.patching import replaced
 from trl_fused.kernels.head import Detail
+from trl_fused.model.adapters import refuse_recomputing
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.facts import Request
 from trl_fused.runtime.forward import layout_for, scorer_for, summarize
@@ -145,6 +146,8 @@ class FusedTrainer(PlannedTrainer):
         return batch
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self._models.set_up.checkpointing:
+            refuse_recomputing(self.model)
         try:
             with self._loop():
                 return super().train(*args, **kwargs)
