@@ -145,7 +145,8 @@ def start(method: str, home: str, path: Path) -> Seconds:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     sizes["vocab_size"] = len(tokenizer)
     models = [LlamaForCausalLM(LlamaConfig(**sizes)) for _ in range(1 + (method in ("DPO", "KTO")))]
-    args = config(str(path.parent / "out"), use_cpu=True, bf16=False, report_to=[])
+    flag = {"use_fused_loss": True} if home == "trl_fused" else {}
+    args = config(str(path.parent / "out"), use_cpu=True, bf16=False, report_to=[], **flag)
     before = now()
     trainer(*models, args=args, train_dataset=rows, processing_class=tokenizer)
     return since(before)

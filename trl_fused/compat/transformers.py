@@ -22,6 +22,10 @@ def attention_patches(configs: Iterable[Any], name: str) -> list[Patch]:
     return [(config, "_attn_implementation_internal", name) for config in configs]
 
 
+def may_recompute(model: nn.Module) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
 def checkpoint_function(layer: Any) -> CheckpointFunction | None:
     """What the layer would recompute itself with in training, if the user has allowed that."""
     return layer._gradient_checkpointing_func if layer.gradient_checkpointing else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trl_fused.batch import Examples, Layout, PassSizes, build_sequences, join_prompts, lay_out, schedule, to_device
 from trl_fused.compat.devices import free_bytes
+from trl_fused.compat.transformers import may_recompute
 from trl_fused.kernels.head import Detail, TokenScores
 from trl_fused.model.signature import signature
 from trl_fused.model.weights import is_sharded
@@ -94,7 +95,7 @@ def layout_for(scorer: Scorer, examples: Examples) -> Layout:
 def scorer_for(model: nn.Module, request: Request, max_width: int | None, rows: Examples | None = None) -> Scorer:
     """A scorer outside a trainer. The model is checked again whenever it, its mode or the precision has changed."""
     device, sharded = next(model.parameters()).device, is_sharded(model)
-    checkpointing = model.training and any(getattr(each, "gradient_checkpointing", False) for each in model.modules())
+    checkpointing = model.training and may_recompute(model)
     set_up = SetUp(device, sharded, max_width=max_width, checkpointing=checkpointing)
     scorer = Scorer(model, request, set_up, differentiable=torch.is_grad_enabled())
     if rows is not None:

@@ -17,6 +17,7 @@ from transformers.trainer_utils import has_length
 from trl_fused.batch import Examples
 from trl_fused.batch.tree import common_prefix, tree_size
 from trl_fused.compat.modules import has_gradient_hooks
+from trl_fused.compat.transformers import may_recompute
 from trl_fused.model.weights import is_sharded
 from trl_fused.plan.facts import SetUp, Workload
 from trl_fused.trainers.batches import Reader
@@ -57,7 +58,7 @@ def describe_set_up(
         max_width=max_length and math.ceil(max_length / multiple) * multiple,
         width_multiple=multiple,
         checkpointing=bool(args.gradient_checkpointing or getattr(args, "activation_checkpointing", False))
-        or getattr(model, "is_gradient_checkpointing", False),
+        or may_recompute(model),
         images=has_images(trainer),
         inseparable=next((", ".join(each.sequences.extras) for each in sample if not each.sequences.separable), None),
         neftune=args.neftune_noise_alpha is not None,
