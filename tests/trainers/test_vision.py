@@ -78,6 +78,20 @@ def test_one_tree_scores_each_row_as_the_model_does_alone(family, tmp_path, monk
     assert decoded[-1].shape[0] == 1 and decoded[-1].shape[1] < 0.7 * batch["attention_mask"].sum()
 
 
+def test_windows_of_one_size_share_a_call_of_attention(tmp_path, monkeypatch):
+    trainer, calls = vision.trainer("qwen2_5_vl", "DPO", "fused", tmp_path), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def counted(query, *args, **kwargs):
+        calls.append((len(query), query.shape[2]))
+        return attend(query, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
+    trainer.concatenated_forward(trainer.model, trainer.data_collator(list(vision.rows("qwen2_5_vl"))))
+    # Four images of 4 x 6 patches, one of 8 x 6 and two of 2 x 4. The first layer has windows of 4 x 4.
+    assert calls == [(8, 8), (6, 16), (2, 8), (4, 24), (1, 48)]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("ignore:A pass that can't be split")
 @pytest.mark.parametrize(("method", "mib", "other"), [("DPO", 0.01, "stock"), ("KTO", "auto", "unfused")])

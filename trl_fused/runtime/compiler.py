@@ -18,7 +18,8 @@ from trl_fused.plan.plan import describe
 from trl_fused.runtime.attention import PackedMask
 
 # Rounding where eager PyTorch rounds keeps a compiled policy level with its reference, and with the unfused run.
-COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True}}
+# A layer's only softmax is a router's, for which the online form is no gain and makes the compiler warn.
+COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True, "online_softmax": False}}
 _TOLERANCE = 0.05
 
 

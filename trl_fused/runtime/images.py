@@ -17,6 +17,7 @@ from trl_fused.model.anatomy import Anatomy
 from trl_fused.runtime.attention import Audit
 from trl_fused.runtime.layer_kernels import layer_kernels
 from trl_fused.runtime.packed import LayerOptions, run_packed
+from trl_fused.runtime.windows import batched_windows
 
 
 def run_with_images(
@@ -59,23 +60,25 @@ def _grid_positions(anatomy: Anatomy, layout: Layout) -> dict[str, Tensor]:
 
 
 def _tower_patches(anatomy: Anatomy, options: LayerOptions) -> list[Patch]:
-    """The vision tower keeps its own attention, and recomputes the same share of its layers as the decoder."""
+    """The vision tower recomputes the same share of its layers as the decoder."""
     trained = torch.is_grad_enabled() and anatomy.trains_tower
     recomputed = math.ceil(len(anatomy.tower_parts) * len(options.checkpoints) / len(anatomy.layers)) * trained
-    patches = no_checkpointing(anatomy.tower_parts)
+    windows = batched_windows(anatomy)
+    patches = [*windows, *no_checkpointing(anatomy.tower_parts)]
     for index, (layer, parts) in enumerate(anatomy.tower_parts.items()):
         name, again = forward_name(layer), index < recomputed
         forward = layer_kernels(parts, options.adds_to_grad, lean=again)(getattr(layer, name))
-        patches.append((layer, name, partial(_checkpointed, layer, forward) if again else forward))
+        own = [*windows, *no_checkpointing([layer])]
+        patches.append((layer, name, partial(_checkpointed, own, forward) if again else forward))
     # Gradient checkpointing makes the patches' embeddings require a gradient, which a frozen tower has no use for.
     for tower in () if trained else anatomy.towers:
         patches.append((tower, forward_name(tower), torch.no_grad()(getattr(tower, forward_name(tower)))))
     return patches
 
 
-def _checkpointed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(patches: list[Patch], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def rerunnable(*inputs: Any) -> Any:
-        with patched(no_checkpointing([layer])):
+        with patched(patches):
             return forward(*inputs, **kwargs)
 
     return PLAIN_CHECKPOINT(rerunnable, *args)
