@@ -222,3 +222,19 @@ class TestOnlyOnTheGpu:
         expected_logs, expected_grads = tiny.outcome(bench.trainer("DPO", "unfused", **settings))
         assert bench.replays > 4
         bench.assert_same((logs[-3:], grads[-2:]), (expected_logs[-3:], expected_grads[-2:]))
+
+
+def test_graphs_follow_a_reference_that_is_given_new_parameters(bench):
+    def run(path, **overrides):
+        class Assign(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 3:
+                    weights = tiny.nudged(trainer.ref_model, seed=2, size=0.05).state_dict()
+                    trainer.ref_model.load_state_dict(weights, assign=True)
+
+        trainer = bench.trainer("DPO", path, max_steps=5, **overrides)
+        trainer.add_callback(Assign())
+        return tiny.outcome(trainer)
+
+    bench.assert_same(run("fused", fused_cuda_graphs=True), run("unfused"))
+    assert bench.replays > 4

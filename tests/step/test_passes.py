@@ -10,7 +10,9 @@ from datasets import Dataset, concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
+from trl_fused import DPOTrainer
 from trl_fused.plan.memory import MIB, Budget, Saving
 from trl_fused.runtime import attention, offload
 
@@ -250,3 +252,52 @@ def test_reference_that_changes_is_not_remembered(change, tmp_path):
         return trainer
 
     tiny.assert_same_run(*(tiny.outcome(build(path)) for path in ("fused", "unfused")))
+
+
+def test_batch_that_an_override_has_changed_is_done_again_as_it_was_loaded(tmp_path):
+    class Weighted(DPOTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return inputs.pop("weight").mul_(0.5) * super().compute_loss(model, inputs, *args, **kwargs)
+
+    def build(path):
+        collate = DataCollatorForPreference(0)
+        arguments = dict(data_collator=lambda rows: collate(rows) | {"weight": torch.tensor(0.5)})
+        return tiny.trainer("DPO", path, tmp_path, arguments=arguments, kind=Weighted, **ACCUMULATING)
+
+    trainer, limits = build("fused"), iter([math.inf, 0])
+    run_out_of_memory(trainer, lambda: next(limits, math.inf))
+    with pytest.warns(UserWarning, match="Out of memory"):
+        actual = tiny.outcome(trainer)
+    tiny.assert_same_run(actual, tiny.outcome(build("unfused")))
+
+
+def test_step_of_a_subclass_is_not_done_again_as_its_own_gradients_would_be_lost(tmp_path):
+    class Mine(DPOTrainer):
+        def training_step(self, model, *args, **kwargs):
+            model.lm_head.weight.square().sum().backward()
+            return super().training_step(model, *args, **kwargs)
+
+    trainer, limits = tiny.trainer("DPO", "fused", tmp_path, kind=Mine), iter([0])
+    run_out_of_memory(trainer, lambda: next(limits, math.inf))
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.train()
+
+
+@pytest.mark.parametrize("method", ["DPO", "ORPO"])
+def test_routers_under_reentrant_checkpointing_get_the_unfused_gradient(method, tmp_path):
+    def run(path):
+        policy = tiny.model("mixtral", num_local_experts=4, router_aux_loss_coef=0.5, output_router_logits=True)
+        return tiny.run(method, path, tmp_path, policy, max_steps=1, gradient_checkpointing_kwargs=reentrant)
+
+    reentrant = dict(use_reentrant=True)
+    tiny.assert_same_run(run("fused"), run("unfused"))
+
+
+def test_training_goes_on_after_an_evaluation_in_inference_mode(tmp_path):
+    def run(path):
+        trainer = tiny.trainer("DPO", path, tmp_path, arguments=dict(eval_dataset=tiny.pairs(200, seed=3)))
+        with torch.inference_mode():
+            trainer.evaluate()
+        return tiny.outcome(trainer)
+
+    tiny.assert_same_run(run("fused"), run("unfused"))

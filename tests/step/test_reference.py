@@ -190,3 +190,35 @@ def test_reference_of_another_architecture_gets_its_own_plan(tmp_path):
     trainer = tiny.trainer("DPO", "fused", tmp_path, **make())
     assert trainer.plan.packing and not trainer.plan.reference.packing and "reference model" in str(trainer.plan)
     tiny.assert_same_run(tiny.outcome(trainer), tiny.run("DPO", "unfused", tmp_path, **make()))
+
+
+@pytest.mark.parametrize("path", ["unfused", "fused"])
+@pytest.mark.parametrize("way", ["model", "parameters"])
+def test_reference_that_a_callback_replaces_takes_effect_at_once(way, path, tmp_path):
+    def run(path):
+        class Replace(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, **kwargs):
+                if state.global_step == 4 and way == "model":
+                    trainer.ref_model = new
+                elif state.global_step == 4:
+                    trainer.ref_model.load_state_dict(new.state_dict(), assign=True)
+
+        trainer = tiny.trainer("DPO", path, tmp_path, max_steps=7)
+        new = tiny.nudged(trainer.ref_model, seed=2)
+        trainer.add_callback(Replace())
+        return tiny.outcome(trainer)
+
+    tiny.assert_same_run(run(path), run("stock"))
+
+
+def test_cache_does_not_serve_a_reference_that_has_changed_within_the_run(tmp_path):
+    trainer, rows = tiny.trainer("DPO", "fused", tmp_path, precompute_ref_log_probs=True), tiny.pairs(4, seed=3)
+    assert abs(trainer.evaluate(rows)["eval_rewards/chosen"]) > 1e-3
+    trainer.ref_model.load_state_dict(trainer.model.state_dict())
+    assert trainer.evaluate(rows)["eval_rewards/chosen"] == pytest.approx(0, abs=1e-6)
+
+
+def test_columns_of_the_users_may_be_named_like_tokens(tmp_path):
+    rows = tiny.pairs().add_column("chosen_model_ids", [["a"]] * 12).add_column("doc_ids", ["b"] * 12)
+    runs = (tiny.run("DPO", "fused", tmp_path, rows=each, precompute_ref_log_probs=True) for each in (rows, None))
+    tiny.assert_same_run(*runs)

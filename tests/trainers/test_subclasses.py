@@ -1,9 +1,12 @@
 """A subclass's methods take effect, fused or not, and the metrics stay."""
 
+import functools
+
 import pytest
 import tiny
 import torch
 from peft import LoraConfig
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import trl_fused
 
@@ -134,3 +137,57 @@ def test_overrides_of_the_loop_see_the_batches_that_stock_gives_them(name, tmp_p
         return seen
 
     torch.testing.assert_close(batches("fused"), batches("stock"))
+
+
+def test_objective_with_state_and_noise_gets_the_batches_in_their_order(tmp_path):
+    class Mine(trl_fused.DPOTrainer):
+        mean = 0.0
+
+        def dpo_loss(self, *logps):
+            losses, *rewards = super().dpo_loss(*logps)
+            self.mean = 0.5 * self.mean + losses.mean().item()
+            return losses * self.mean * torch.rand(len(losses)), *rewards
+
+    settings = dict(rows=tiny.pairs(16, longest=250), kind=Mine, gradient_accumulation_steps=4, max_steps=2)
+    tiny.assert_same_run(*(tiny.run("DPO", path, tmp_path, **settings) for path in PATHS))
+
+
+def test_objective_that_is_patched_in_under_the_methods_name_is_an_override(tmp_path, monkeypatch):
+    @functools.wraps(original := trl_fused.DPOTrainer.dpo_loss)
+    def across_the_batch(*args):
+        losses, *rewards = original(*args)
+        return losses * losses.softmax(0), *rewards
+
+    monkeypatch.setattr(trl_fused.DPOTrainer, "dpo_loss", across_the_batch)
+    tiny.assert_same_run(*(tiny.run("DPO", path, tmp_path, gradient_accumulation_steps=2) for path in PATHS))
+
+
+def test_collator_may_add_text_under_a_name_like_the_references(tmp_path):
+    def run(path):
+        class Mine(tiny.home("DPO", path).DPOTrainer):
+            def compute_loss(self, model, inputs, *args, **kwargs):
+                return len(inputs.pop("ref_answer")) * super().compute_loss(model, inputs, *args, **kwargs)
+
+        collate = DataCollatorForPreference(0)
+        arguments = dict(data_collator=lambda rows: collate(rows) | {"ref_answer": ["text"] * len(rows)})
+        return tiny.run("DPO", path, tmp_path, arguments=arguments, kind=Mine)
+
+    tiny.assert_same_run(run("fused"), run("stock"))
+
+
+@pytest.mark.parametrize("method", ["CPO", "ORPO"])
+def test_override_of_the_batchs_metrics_reads_them_and_adds_its_own(method, tmp_path):
+    def run(path):
+        class Mine(getattr(tiny.home(method, path), f"{method}Trainer")):
+            def get_batch_loss_metrics(self, model, batch, train_eval="train"):
+                loss, metrics = super().get_batch_loss_metrics(model, batch, train_eval)
+                prefix = "eval_" * (train_eval == "eval")
+                return loss, metrics | {f"{prefix}mine": 2 * metrics[f"{prefix}nll_loss"]}
+
+        trainer = tiny.trainer(method, path, tmp_path, arguments=dict(eval_dataset=tiny.pairs(4, 1)), kind=Mine)
+        trainer.train()
+        trainer.evaluate()
+        logs = trainer.state.log_history
+        return [*(entry["mine"] for entry in logs[:3]), logs[-1]["eval_mine"]]
+
+    assert run("fused") == pytest.approx(run("stock"), rel=1e-4)

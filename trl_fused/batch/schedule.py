@@ -41,8 +41,25 @@ def schedule(batches: Sequence[Examples], sizes: PassSizes, whole_batches: bool 
         for part in [real] if whole_batches and real else ([index] for index in real):
             sequences = [tokens[row] for index in part for row in batch.rows(index)]
             units.append(_Unit([(number, index) for index in part], sequences))
-    passes = (_pack_trees if sizes.packed else _group_by_length)(units, sizes) if units else []
+    arrange = _merge_in_order if whole_batches else _pack_trees if sizes.packed else _group_by_length
+    passes = arrange(units, sizes) if units else []
     return [sorted(pick for unit in members for pick in unit.picks) for members in passes]
+
+
+def _merge_in_order(units: list[_Unit], sizes: PassSizes) -> list[list[_Unit]]:
+    """An objective on a batch may keep state or draw random numbers, so it gets the batches in their order."""
+    passes = [units[:1]]
+    for unit in units[1:]:
+        sequences = [sequence for each in (*passes[-1], unit) for sequence in each.sequences]
+        tokens = tree_size(sequences) if sizes.packed else len(sequences) * _width(sequences, sizes)
+        if tokens > sizes.capacity:
+            passes.append([])
+        passes[-1].append(unit)
+    return passes
+
+
+def _width(sequences: list[np.ndarray], sizes: PassSizes) -> int:
+    return -(-max(1, *map(len, sequences)) // sizes.multiple) * sizes.multiple
 
 
 def _pack_trees(units: list[_Unit], sizes: PassSizes) -> list[list[_Unit]]:
@@ -108,7 +125,7 @@ def _group_by_length(units: list[_Unit], sizes: PassSizes) -> list[list[_Unit]]:
     """The runs of the sorted units that cost least in padded tokens and overhead."""
 
     def width(unit: _Unit) -> int:
-        return -(-max(1, *map(len, unit.sequences)) // sizes.multiple) * sizes.multiple
+        return _width(unit.sequences, sizes)
 
     units = sorted(units, key=width)
     best: list[tuple[float, int]] = [(0, 0)]  # for the first n units: the cost, and where their last pass starts

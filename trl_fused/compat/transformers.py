@@ -26,6 +26,11 @@ def may_recompute(model: nn.Module) -> bool:
     return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
+def recomputes_reentrantly(model: nn.Module) -> bool:
+    functions = (checkpoint_function(each) for each in model.modules() if vars(each).get("gradient_checkpointing"))
+    return any(getattr(function, "keywords", {}).get("use_reentrant") for function in functions)
+
+
 def checkpoint_function(layer: Any) -> CheckpointFunction | None:
     """What the layer would recompute itself with in training, if the user has allowed that."""
     return layer._gradient_checkpointing_func if layer.gradient_checkpointing else None

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast
 from torch import Tensor, nn
 
-from trl_fused.compat.modules import forward_unwrapped, is_shard
+from trl_fused.compat.modules import forward_unwrapped, is_shard, local_part
 from trl_fused.compat.transformers import attention_name
 from trl_fused.model.anatomy import Anatomy
 
@@ -53,6 +53,22 @@ def write_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
             value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
         with _gathered(tensor, 0):
             tensor.copy_(value)
+
+
+def following(model: nn.Module, parameters: Iterable[nn.Parameter]) -> Callable[[], list[nn.Parameter]]:
+    """Gives whatever stands in these parameters' places, as `load_state_dict(assign=True)` puts new ones there."""
+    held = dict.fromkeys(parameters)
+    if is_sharded(model):  # Its engine swaps them at every pass.
+        return lambda: list(held)
+    places = {each: (module, name) for module in model.modules() for name, each in module.named_parameters("", False)}
+    return lambda: [getattr(*places[each]) for each in held]
+
+
+def checksum(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
+    """Of what this process holds. Quantized weights can't be edited in place, and are left out."""
+    parts = [local_part(each).detach() for each in parameters if each.is_floating_point() and not each.is_meta]
+    norms = torch._foreach_norm([part for part in parts if part.itemsize > 1], dtype=torch.float32)
+    return torch.stack([norm.to(device) for norm in norms])
 
 
 def fingerprint(model: nn.Module, without_adapters: bool = False) -> str:

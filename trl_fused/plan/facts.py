@@ -37,6 +37,7 @@ class SetUp:
     static_graph: bool = False  # DDP's
     debugging: bool = False
     offloading: bool = False  # TRL's or transformers' own
+    reentrant_routers: bool = False  # their loss gets no gradient from a layer that is recomputed
     liger: bool = False
     override: str | None = None  # a method of a subclass that must see the user's batches
     batch_objective: str | None = None  # what is defined on a whole batch

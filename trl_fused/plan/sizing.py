@@ -54,7 +54,8 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
     # Padding takes about twice the tokens of a tree.
     wanted = wanted_tokens(workload, least) if plan.packing else _round_up(max(least, 2 * workload.longest_example))
     if footprint is None:
-        note = "no activation budget (padded images, offloading, hooks): gradient_checkpointing says what is recomputed"
+        causes = "padded images, offloading, hooks, routers under use_reentrant"
+        note = f"no activation budget ({causes}): gradient_checkpointing says what is recomputed"
         return Sizing(wanted, wanted, (), None, (note,) * (plan.fused_head and plan.verified))
 
     asked = facts.request.activation_mib

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trl_fused.compat.patching import replaced
+from trl_fused.model.weights import following
 
 
 class Gradients:
@@ -14,10 +15,10 @@ class Gradients:
 
     def __init__(self, model: nn.Module, differentiable: bool) -> None:
         """Call after a backward pass. A parameter that the loss doesn't reach keeps a gradient of None."""
-        self._parameters = list(model.parameters())
+        self._parameters = following(model, model.parameters())
         self._placement = self._where()
         self.buffers: dict[Tensor, Tensor] = {
-            each: each.grad for each in self._parameters if differentiable and each.grad is not None
+            each: each.grad for each in self._parameters() if differentiable and each.grad is not None
         }
 
     def moved(self) -> bool:
@@ -37,7 +38,7 @@ class Gradients:
             torch._foreach_zero_(cleared)
 
     def _where(self) -> list[tuple[int, bool]]:
-        return [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters]
+        return [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters()]
 
 
 def reduce_gradients(ddp: DistributedDataParallel) -> None:

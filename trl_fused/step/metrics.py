@@ -39,6 +39,13 @@ class Means:
             self._parts = self._totals()
         return len(self._parts), self.tokens
 
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def since(self, length: int) -> dict[str, float]:
+        """This process's means of what was added once it had that length. Waits for the device."""
+        return {part.name: part.values.item() / part.items for part in self._totals(length) if part.items}
+
     def go_back(self, mark: tuple[int, int]) -> None:
         self._parts, self.tokens = self._parts[: mark[0]], mark[1]
 
@@ -52,9 +59,9 @@ class Means:
         pairs = self._accelerator.reduce(torch.stack([sums, counts], 1), "sum").tolist()
         return {part.name: total / count for part, (total, count) in zip(totals, pairs, strict=True) if count}
 
-    def _totals(self) -> list[_Part]:
+    def _totals(self, start: int = 0) -> list[_Part]:
         device, named = self._accelerator.device, dict[str, list[_Part]]()
-        for part in self._parts:
+        for part in self._parts[start:]:
             named.setdefault(part.name, []).append(part)
         return [
             _Part(

@@ -128,6 +128,7 @@ class Models:
         set_up = self.set_up
         padded_images = set_up.images and not self.policy.plan.packing
         wanted = not (padded_images or set_up.offloading or set_up.gradient_hooks or set_up.static_graph)
+        wanted = wanted and not set_up.reentrant_routers
         if wanted and self.policy.plan.fused_head and self.policy.checked.findings.footprint is None:
             self.policy.measure(model, backward)
             self.fit_memory(has_optimizer_state=False)
@@ -200,7 +201,8 @@ class Models:
                     self._warned = True
                     warnings.warn(
                         f"Out of memory in a pass of {tokens:,} tokens. The step is done again with activations within "
-                        f"{self._ceiling / MIB:,.0f} MiB, and to less if need be. Its result doesn't change.",
+                        f"{self._ceiling / MIB:,.0f} MiB, and to less if need be. Its result doesn't change, unless a "
+                        "subclass keeps state from batch to batch.",
                         stacklevel=1,
                     )
                 return True

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from trl_fused.batch import Layout
 from trl_fused.compat.patching import without_gradients
 from trl_fused.model.adapters import adapter_switch, freeze_active_adapters, reference_parameters
 from trl_fused.model.anatomy import Anatomy
-from trl_fused.model.weights import fingerprint
+from trl_fused.model.weights import checksum, fingerprint, following
 from trl_fused.runtime.processes import Processes
 from trl_fused.runtime.scorer import Context, Scorer
 from trl_fused.step.remembered import Remembered
@@ -38,16 +38,25 @@ class Reference:
             self.role, self.is_base = adapter_switch(whole.model, frozen), not frozen
             parameters = reference_parameters(whole.model)
         self.scorer = make_scorer(self.model, trains=separate is None, role=self.role)
-        self.remembered = Remembered(parameters, self.scorer.set_up.device)
+        self._parameters = following(whole.model, parameters)
+        self._fingerprint: tuple[Tensor, str] | None = None  # after the checksum that it was made at
+        self.remembered = Remembered(self._checksum, self.scorer.set_up.device)
 
     @property
     def forgets_because(self) -> str | None:
         """An example's log-probs can be used again if they depend neither on noise nor on its batch."""
         return self.scorer.plan.reasons.get("passes")
 
-    @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.model, without_adapters=self.is_base)
+        """Reads all weights, unless they are as they were at the last call. Every process must call this."""
+        now = self._checksum()
+        known = self._fingerprint is not None and torch.equal(self._fingerprint[0], now)
+        if self._processes.first(not known) or self._fingerprint is None:
+            self._fingerprint = now, fingerprint(self.model, without_adapters=self.is_base)
+        return self._fingerprint[1]
+
+    def _checksum(self) -> Tensor:
+        return checksum(self._parameters(), self.scorer.set_up.device)
 
     @without_gradients()
     def logps(self, model: nn.Module, layout: Layout, sum_logps: SumLogps, settings: object = None) -> Tensor:

@@ -1,12 +1,11 @@
 """The reference's log-probs of the examples that it has seen, for later epochs and evaluations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_fused.batch import to_device
-from trl_fused.compat.modules import local_part
 from trl_fused.runtime.processes import Processes
 
 MOST_EXAMPLES = 2**21  # about 300 MiB of the host's memory
@@ -15,8 +14,8 @@ MOST_EXAMPLES = 2**21  # about 300 MiB of the host's memory
 class Remembered:
     """The values stay on the device, so that neither storing nor recalling waits for it."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], device: torch.device) -> None:
-        self._parameters, self._device = parameters, device
+    def __init__(self, sum_weights: Callable[[], Tensor], device: torch.device) -> None:
+        self._sum_weights, self._device = sum_weights, device
         self._forget()
 
     def _forget(self) -> None:
@@ -41,7 +40,8 @@ class Remembered:
         if self._checksum is None:
             self._checksum, self._confirmed = self._sum_weights(), True
         if stop > len(self._table):
-            self._table = torch.cat([self._table, self._table.new_empty(stop, 2)])
+            with torch.inference_mode(False):  # or training couldn't write to it after an evaluation in that mode
+                self._table = torch.cat([self._table, self._table.new_empty(stop, 2)])
         self._table[start:stop] = logps
         self._slots.update(zip(keys, range(start, stop), strict=True))
         self._size = stop
@@ -67,11 +67,3 @@ class Remembered:
             if not self._confirmed:
                 self._forget()
         return self._confirmed
-
-    def _sum_weights(self) -> Tensor:
-        # Quantized weights can't be edited in place.
-        parts = [
-            local_part(each).detach() for each in self._parameters if each.is_floating_point() and not each.is_meta
-        ]
-        norms = torch._foreach_norm([part for part in parts if part.itemsize > 1], dtype=torch.float32)
-        return torch.stack([norm.to(self._device) for norm in norms])

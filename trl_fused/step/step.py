@@ -27,7 +27,7 @@ class Step:
         self._micro_steps, self._mark = 0, means.mark()
         self._done: list[Callable[[], Tensor]] = []
         self._random_state: list[Tensor] = []  # before the first micro-batch
-        self.goes_round_ddp = False
+        self.begun = self.goes_round_ddp = False
         counts = [sum(batch.real for batch in batches), sum(batch.chosen_tokens for batch in batches)]
         # The loop averages over micro-steps and DDP over processes, so each gets that share of the step's size.
         shares = len(batches) * accelerator.num_processes
@@ -53,6 +53,7 @@ class Step:
 
         def all_passes() -> Tensor:
             whole = self._models.set_up.batch_objective is not None
+            self._random_state = random_state(self._accelerator.device)
             # The loop's `model.train()` walks every module, and once is enough.
             model.train()
             with patched([(model, "train", lambda mode=True: model)]), self._models.training():
@@ -70,7 +71,6 @@ class Step:
 
         def start_again() -> None:
             self._start_again(model)
-            set_random_state(self._accelerator.device, self._random_state)
             pending[:0] = self._done
             self._done = []
 
@@ -81,14 +81,17 @@ class Step:
             return loss
 
         pending, plan = [work], self._models.plan
-        # A batch's loss may speak to other processes, which don't go back with this one.
-        if examples is None or self._accelerator.use_distributed or not plan.fused_head:
+        # A batch's loss may speak to other processes, which don't go back with this one. A subclass's training_step
+        # may add gradients of its own.
+        alone = not self._accelerator.use_distributed and self._models.set_up.override != "training_step"
+        if examples is None or not (alone and plan.fused_head):
             return self._reducing_once(model, work) if plan.cuda_graphs else work()
         self._random_state = self._random_state or random_state(self._accelerator.device)
         return self._passes.run_whole(examples, attempt, start_again)
 
     def _start_again(self, model: nn.Module) -> None:
         model.zero_grad()
+        set_random_state(self._accelerator.device, self._random_state)
         self._means.go_back(self._mark)
 
     def _reducing_once(self, model: nn.Module, work: Callable[[], Tensor]) -> Tensor:

@@ -28,7 +28,7 @@ from trl_fused.trainers.planned import PlannedTrainer
 from trl_fused.trainers.set_up import describe_workload, is_overridden
 
 # Parts of the evaluation loss, which is put together from the means over the whole set.
-_LOSS_PARTS = ("example_loss", "token_loss")
+LOSS_PARTS = ("example_loss", "token_loss")
 _RETURN_THE_LOSS = ("compute_loss", "_compute_loss", "get_batch_loss_metrics", "prediction_step")
 _EVALUATED_TOGETHER = 128  # examples
 
@@ -167,16 +167,22 @@ class FusedTrainer(PlannedTrainer):
             models.begin_run(describe_workload(self, self._sample()))
         batches, items = super().get_batch_samples(map(self._mark_repeats, epoch_iterator), *args, **kwargs)
         if batches:
-            models.begin_step(has_optimizer_state=bool(getattr(self.optimizer, "state", None)))
-            self._step = Step(
-                self.accelerator, self._passes(), self._means["train"], list(map(self._examples, batches))
-            )
+            self._begin_step(list(map(self._examples, batches)))
         return batches, items
 
+    def _begin_step(self, batches: Sequence[Examples]) -> None:
+        self._models.begin_step(has_optimizer_state=bool(getattr(self.optimizer, "state", None)))
+        self._step = Step(self.accelerator, self._passes(), self._means["train"], batches)
+
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if self._step is not None and not self._step.begun and self._separate_reference() is not self._models.separate:
+            self._may_have_changed = True  # by a callback, as late as on_step_begin
+            self._ready(self.model_wrapped)
+            self._begin_step(self._step.batches)
         train_on, step, models = partial(super().training_step, model), self._step, self._models
         if step is None:
             return train_on(inputs, *args, **kwargs)
+        step.begun = True
         if models.set_up.sharded:
             with holding_back_the_update(self.accelerator):
                 models.measure(model, self.accelerator.backward)
@@ -189,7 +195,10 @@ class FusedTrainer(PlannedTrainer):
             )
         else:
             examples = inputs.examples if isinstance(inputs, Batch) else None
-            loss = step.as_loaded(model, examples, partial(train_on, inputs, *args, **kwargs))
+            copied = isinstance(inputs, Batch) and models.set_up.override and models.plan.fused_head
+            loss = step.as_loaded(
+                model, examples, lambda: train_on(inputs.fresh() if copied else inputs, *args, **kwargs)
+            )
         return self._nan_filter.apply(self, loss)
 
     def floating_point_ops(self, inputs: Any) -> Any:
@@ -217,9 +226,9 @@ class FusedTrainer(PlannedTrainer):
         if per_token is not None:
             loss = loss + per_token.sum() / size[1]
         if not training:
-            means.add(_LOSS_PARTS[0], per_example)
+            means.add(LOSS_PARTS[0], per_example)
             if per_token is not None:
-                means.add(_LOSS_PARTS[1], per_token, count=examples.chosen_tokens)
+                means.add(LOSS_PARTS[1], per_token, count=examples.chosen_tokens)
         return loss, forward
 
     def prediction_step(
@@ -264,7 +273,7 @@ class FusedTrainer(PlannedTrainer):
             )
             self._evaluate_in_passes()
         metrics = self._pop_metrics("eval")
-        parts = [metrics.pop(name) for name in _LOSS_PARTS if name in metrics]
+        parts = [metrics.pop(name) for name in LOSS_PARTS if name in metrics]
         # A subclass that adds to the whole loss keeps the loop's mean over the batches.
         if parts and not any(is_overridden(self, name) for name in _RETURN_THE_LOSS):
             output.metrics[f"{metric_key_prefix}_loss"] = sum(parts)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_fused.batch import Examples, Layout, to_device
+from trl_fused.compat.dynamo import tree_map
 from trl_fused.compat.modules import edits_of
 
 Reader = Callable[[Mapping[str, Any]], Examples]
@@ -32,6 +33,13 @@ class Batch(dict[str, Any]):
         moved = Batch(to_device(dict(self), device))
         moved.examples, moved.repeats, moved._stamp = self.examples, self.repeats, moved._tensors()
         return moved
+
+    def fresh(self) -> "Batch":
+        """A copy that a subclass's method may change, while this one stays for another attempt."""
+        copy = Batch(tree_map(lambda item: item.clone() if torch.is_tensor(item) else item, dict(self)))
+        copy.examples = None if self.was_edited() else self.examples
+        copy.repeats, copy._stamp = self.repeats, copy._tensors()
+        return copy
 
     def was_edited(self) -> bool:
         """Since its examples were read."""

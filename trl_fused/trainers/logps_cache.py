@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trl_fused.data.checks.tokens import token_columns
 from trl_fused.trainers.checkpoints import atomic_path
 
 FORMAT_VERSION = "1"
@@ -19,7 +20,7 @@ FORMAT_VERSION = "1"
 def cache_path(dataset: Dataset, settings: object, fallback_folder: str) -> Path:
     """Beside the data set's own cache files if it has any. `settings` is all but the tokens, with a stable repr."""
     digest = hashlib.sha256(repr(settings).encode())
-    columns = sorted(name for name in dataset.column_names if name.endswith("_ids"))
+    columns = sorted(token_columns(dataset))
     for table in dataset.select_columns(columns).with_format("arrow").iter(1000):
         for column in table.columns:
             for part in (pc.list_value_length(column), pc.list_flatten(column)):

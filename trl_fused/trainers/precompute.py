@@ -60,7 +60,7 @@ def _cache_paths(trainer: Any, dataset: Dataset) -> Iterator[Path | None]:
         settings = (trainer._name, weights, Hasher.hash(trainer.data_collator), trainer._models.request.fused, options)
         return cache_path(dataset, settings, args.output_dir) if trainer.accelerator.is_main_process else None
 
-    yield (path := path_for(reference.fingerprint))
+    yield (path := path_for(reference.fingerprint()))
     # That name covered a base model's adapters too. It takes reading all weights again, so only if it might be there.
     if reference.is_base and broadcast_object_list([path and any(path.parent.glob(f"*{path.suffix}"))])[0]:
         yield path_for(fingerprint(reference.model))

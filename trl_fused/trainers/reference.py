@@ -24,6 +24,7 @@ from trl_fused.trainers.row_checks import CheckedTokens
 from trl_fused.trainers.set_up import is_overridden
 
 _TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
+_PRECOMPUTED = ("ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_KL_logps")
 
 
 def read_sequences(batch: Mapping[str, Any], prefix: str = "") -> Sequences:
@@ -36,7 +37,7 @@ def read_sequences(batch: Mapping[str, Any], prefix: str = "") -> Sequences:
 
 
 def read_precomputed(batch: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {key: torch.as_tensor(item).cpu() for key, item in batch.items() if key.startswith("ref_")}
+    return {key: torch.as_tensor(item).cpu() for key, item in batch.items() if key in _PRECOMPUTED}
 
 
 class ReferenceTrainer(CheckedTokens, ResumableReference, FusedTrainer):

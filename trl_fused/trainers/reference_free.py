@@ -13,7 +13,7 @@ from trl_fused.objectives import CPOObjective, ORPOObjective
 from trl_fused.runtime.scorer import Scored
 from trl_fused.step.losses import SIDES, Forward, Losses, log_logits, log_pairs, needed
 from trl_fused.step.metrics import Means
-from trl_fused.trainers.base import FusedTrainer
+from trl_fused.trainers.base import LOSS_PARTS, FusedTrainer
 from trl_fused.trainers.checkpoints import Resumable
 from trl_fused.trainers.row_checks import CheckedLabels
 from trl_fused.trainers.set_up import is_overridden
@@ -34,6 +34,7 @@ class ReferenceFreeTrainer(CheckedLabels, Resumable, FusedTrainer):
     """An encoder-decoder model takes TRL's own step."""
 
     _objective_method: ClassVar[str]
+    _logged_anyway: Mapping[str, Any] = {}
 
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         if args is None:
@@ -96,15 +97,21 @@ class ReferenceFreeTrainer(CheckedLabels, Resumable, FusedTrainer):
     def get_batch_loss_metrics(self, model: nn.Module, batch: Any, train_eval: str = "train") -> tuple[Tensor, Any]:
         if self.is_encoder_decoder:
             return super().get_batch_loss_metrics(model, batch, train_eval)
+        means = self._means["train" if self.model.training else "eval"]
+        before, prefix = len(means), "eval_" * (train_eval == "eval")
         loss, forward = self._loss(model, batch)
-        if train_eval == "train":
-            return loss, {}
-        # TRL hands these two to compute_metrics as the batch's predictions.
-        return loss, {f"eval_logits/{side}": forward.get(f"mean_{side}_logits", torch.nan) for side in SIDES}
+        shown = means.since(before) if is_overridden(self, "get_batch_loss_metrics") else {}
+        metrics: dict[str, Any] = {prefix + name: value for name, value in shown.items() if name not in LOSS_PARTS}
+        if prefix:
+            # TRL hands these two to compute_metrics as the batch's predictions.
+            metrics |= {f"eval_logits/{side}": forward.get(f"mean_{side}_logits", torch.nan) for side in SIDES}
+        self._logged_anyway = dict(metrics)
+        return loss, metrics
 
-    def store_metrics(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_encoder_decoder:
-            super().store_metrics(*args, **kwargs)
+    def store_metrics(self, metrics: Mapping[str, Any], train_eval: str = "train") -> None:
+        """Only what a subclass has added or replaced is logged as TRL logs it, as a mean over the batches."""
+        own = {name: value for name, value in metrics.items() if value is not self._logged_anyway.get(name)}
+        super().store_metrics(own, train_eval)
 
     def concatenated_forward(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
         """As `DPOTrainer.concatenated_forward`. For an encoder-decoder model it is TRL's method, with TRL's result."""

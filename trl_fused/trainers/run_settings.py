@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from trl_fused.data.checks.tokens import token_columns
+
 Settings = dict[str, Any]  # as JSON holds them
 
 # Fields that start so concern where a run goes and what it reports. `model_init_kwargs` may hold a token.
@@ -67,7 +69,7 @@ def _describe_rows(rows: Any) -> str:
     """Their number, and a digest of what the model will see, in its order."""
     if not isinstance(rows, Dataset):
         return "a stream"
-    tokens = [name for name in rows.column_names if name.endswith("_ids") and name.startswith(_TEXTS)]
+    tokens = [name for name in token_columns(rows) if name.startswith(_TEXTS)]
     # Rows with images are tokenized later, by the collator.
     others = [name for name in rows.column_names if name == "label" or (name in _TEXTS and not tokens)]
     digest = hashlib.sha256()

@@ -17,7 +17,7 @@ from transformers.trainer_utils import has_length
 from trl_fused.batch import Examples
 from trl_fused.batch.tree import common_prefix, tree_size
 from trl_fused.compat.modules import has_gradient_hooks
-from trl_fused.compat.transformers import may_recompute
+from trl_fused.compat.transformers import may_recompute, recomputes_reentrantly
 from trl_fused.model.weights import is_sharded
 from trl_fused.plan.facts import SetUp, Workload
 from trl_fused.trainers.batches import Reader
@@ -27,14 +27,21 @@ _SAMPLED_WITH_IMAGES = 32  # rows. Their pixels take long to make, and stay in m
 # Each of these gets the user's batches.
 _SEE_BATCHES = """training_step prediction_step compute_loss _compute_loss get_batch_loss_metrics concatenated_forward
 compute_ref_log_probs get_batch_samples _prepare_inputs""".split()
-_LIBRARIES = ("trl_fused.", "trl.", "transformers.")
+_LIBRARIES = ("trl_fused.", "trl.", "transformers.", "torch.", "contextlib")
 
 
 def is_overridden(trainer: Any, name: str) -> bool:
     """By a subclass, or by an assignment to the trainer or to one of its classes."""
     found = [(owner, vars(owner)[name]) for owner in type(trainer).__mro__ if name in vars(owner)]
-    homes = (getattr(each, "__module__", None) or "" for pair in found for each in pair)
+    homes = [home for owner, method in found for home in (owner.__module__, *_homes(method))]
     return name in vars(trainer) or not all(home.startswith(_LIBRARIES) for home in homes)
+
+
+def _homes(function: Any) -> Iterator[str]:
+    """Where it and all that it wraps were written. `functools.wraps` would copy a `__module__`."""
+    while function is not None:
+        yield getattr(function, "__globals__", {}).get("__name__", "")
+        function = getattr(function, "__wrapped__", None)
 
 
 def has_images(trainer: Any) -> bool:
@@ -69,6 +76,8 @@ def describe_set_up(
         static_graph=bool(getattr(args, "ddp_static_graph", False)) and args.world_size > 1,
         debugging=bool(args.debug),
         offloading=bool(getattr(args, "activation_offloading", False) or saving.get("offload")),
+        reentrant_routers=trainer.aux_loss_enabled
+        and (bool(saving.get("use_reentrant")) or recomputes_reentrantly(model)),
         liger=args.use_liger_kernel,
         override=next((name for name in _SEE_BATCHES if is_overridden(trainer, name)), None),
         batch_objective=batch_objective,

@@ -15,6 +15,12 @@ ROW_NUMBER = "trl_fused_row_number"
 _BATCH = 1000
 
 
+def token_columns(dataset: Dataset) -> list[str]:
+    """Those that are named and typed like tokens. A user's own `doc_ids` may hold anything."""
+    items = {each.name: getattr(each.type, "value_type", pa.null()) for each in dataset.features.arrow_schema}
+    return [name for name in dataset.column_names if name.endswith("_ids") and pa.types.is_integer(items[name])]
+
+
 def check_tokens(
     dataset: Dataset,
     name: str,
