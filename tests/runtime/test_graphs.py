@@ -154,6 +154,13 @@ def test_failed_compile_falls_back_with_a_warning(bench, monkeypatch):
     bench.assert_same(actual, tiny.outcome(bench.trainer("DPO", "unfused")))
 
 
+def test_recomputing_run_goes_on_where_the_compiler_is_switched_off(bench):
+    fast = bench.trainer("DPO", "fused", fused_activation_mib=0.25, fused_compile=True, max_steps=2)
+    with torch.compiler.set_stance("force_eager"), pytest.warns(UserWarning, match="torch.compile is switched off"):
+        actual = tiny.outcome(fast)
+    bench.assert_same(actual, tiny.outcome(bench.trainer("DPO", "unfused", max_steps=2)))
+
+
 def test_auto_spends_start_up_time_only_on_long_runs(bench):
     short, long = (bench.trainer("DPO", "fused", tiny.model("phi"), max_steps=steps).plan for steps in (4, 10**9))
     assert "too short" in short.reasons["cuda_graphs"] and "too short" in short.reasons["compile"]

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["errors", "mark_dynamic", "settings_for_layers", "tree_leaves", "tree_map"]
+__all__ = ["can_recompute", "errors", "mark_dynamic", "settings_for_layers", "tree_leaves", "tree_map"]
+
+_SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"  # torch 2.8 lacks it
 
 
 def errors() -> tuple[type[Exception], ...]:
@@ -18,10 +20,15 @@ def mark_dynamic(tensor: Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
+def can_recompute() -> bool:
+    """Whether compiled code may checkpoint a layer. transformers sets context variables in it, and resets them."""
+    return hasattr(torch._dynamo.config, _SIDE_EFFECTS)
+
+
 def settings_for_layers() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(
         recompile_limit=64,
         skip_nnmodule_hook_guards=False,  # or a hook that is added later would never run
         optimize_ddp=False,  # it would cut one layer's graph at DDP's bucket edges
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # transformers sets context variables, and resets them
+        **({_SIDE_EFFECTS: True} if can_recompute() else {}),
     )

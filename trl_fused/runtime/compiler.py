@@ -23,6 +23,10 @@ COMPILE_OPTIONS: dict[str, Any] = {"options": {"emulate_precision_casts": True, 
 _TOLERANCE = 0.05
 
 
+class _NotCompiled(RuntimeError):
+    pass
+
+
 def _call(
     forward: Callable[..., Any],
     recompute: bool,
@@ -31,6 +35,9 @@ def _call(
     relay: Relay,
     names: tuple[str, ...],
 ) -> tuple[Any, Collected]:
+    # Run as it stands, this would recompute the layer once the pass's patches are undone.
+    if not torch.compiler.is_compiling():
+        raise _NotCompiled("torch.compile is switched off")
     layer = partial(relay.call, names, partial(forward, **kwargs))
     return checkpoint(layer, *args, use_reentrant=False) if recompute else layer(*args)
 
@@ -76,7 +83,7 @@ class LayerCompiler:
     def run(self, forward: Callable[..., Any], recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._run(forward, recompute, args, kwargs, collects=True)
-        except dynamo.errors() as error:
+        except (_NotCompiled, *dynamo.errors()) as error:
             self._fail(error)
             return forward(*args, **kwargs)
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trl_fused.batch import TokenTree
+from trl_fused.compat.dynamo import can_recompute
 from trl_fused.compat.patching import Patch, forward_name, patched
 from trl_fused.compat.transformers import CheckpointFunction, attention_name, is_plain_checkpoint, no_checkpointing
 from trl_fused.model.anatomy import Anatomy
@@ -73,7 +74,7 @@ class _Layers:
         if options.progress is not None:
             options.progress.enter_layer(args[0] if args else None)
         # Inside the compiled graph, the backward pass recomputes only what it needs.
-        inside = is_plain_checkpoint(checkpoint)
+        inside = compiler is not None and is_plain_checkpoint(checkpoint) and can_recompute()
         compiled = compiler is not None and compiler.accepts(layer, forward, args, kwargs, recompute=inside)
         if compiler is not None and compiled:
             forward, checkpoint = partial(compiler.run, forward, inside), None if inside else checkpoint
