@@ -26,9 +26,9 @@ def can_recompute() -> bool:
 
 
 def settings_for_layers() -> AbstractContextManager[Any]:
-    return torch._dynamo.config.patch(
+    settings = dict(
         recompile_limit=64,
         skip_nnmodule_hook_guards=False,  # or a hook that is added later would never run
         optimize_ddp=False,  # it would cut one layer's graph at DDP's bucket edges
-        **({_SIDE_EFFECTS: True} if can_recompute() else {}),
     )
+    return torch._dynamo.config.patch(settings | ({_SIDE_EFFECTS: True} if can_recompute() else {}))

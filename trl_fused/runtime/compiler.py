@@ -81,9 +81,10 @@ class LayerCompiler:
         return not self._failed
 
     def run(self, forward: Callable[..., Any], recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
+        failures: tuple[type[Exception], ...] = (_NotCompiled, *dynamo.errors())
         try:
             return self._run(forward, recompute, args, kwargs, collects=True)
-        except (_NotCompiled, *dynamo.errors()) as error:
+        except failures as error:
             self._fail(error)
             return forward(*args, **kwargs)
 
