@@ -186,6 +186,14 @@ def run_out_of_memory(trainer, most_tokens):
     trainer.model.model.layers[0].register_forward_hook(hook)
 
 
+def assert_unfused_run_after_the_second_batch_fails(build):
+    trainer, limits = build("fused"), iter([math.inf, 0])
+    run_out_of_memory(trainer, lambda: next(limits, math.inf))
+    with pytest.warns(UserWarning, match="Out of memory"):
+        actual = tiny.outcome(trainer)
+    tiny.assert_same_run(actual, tiny.outcome(build("unfused")))
+
+
 @pytest.mark.parametrize("method", tiny.STOCK_HOMES)
 def test_running_out_of_memory_in_the_middle_of_a_step_gives_the_unbroken_update(method, tmp_path):
     trainer = tiny.trainer(method, "fused", tmp_path, **ACCUMULATING)
@@ -202,11 +210,7 @@ def test_batches_that_stay_as_loaded_are_all_done_again_with_their_noise(tmp_pat
         policy = tiny.model("phi", resid_pdrop=0.2)
         return tiny.trainer("DPO", path, tmp_path, policy, disable_dropout=False, **ACCUMULATING)
 
-    trainer, limits = build("fused"), iter([math.inf, 0])
-    run_out_of_memory(trainer, lambda: next(limits, math.inf))
-    with pytest.warns(UserWarning, match="Out of memory"):
-        actual = tiny.outcome(trainer)
-    tiny.assert_same_run(actual, tiny.outcome(build("unfused")))
+    assert_unfused_run_after_the_second_batch_fails(build)
 
 
 def test_example_that_cannot_fit_alone_is_named_with_the_remedies(tmp_path):
@@ -264,11 +268,7 @@ def test_batch_that_an_override_has_changed_is_done_again_as_it_was_loaded(tmp_p
         arguments = dict(data_collator=lambda rows: collate(rows) | {"weight": torch.tensor(0.5)})
         return tiny.trainer("DPO", path, tmp_path, arguments=arguments, kind=Weighted, **ACCUMULATING)
 
-    trainer, limits = build("fused"), iter([math.inf, 0])
-    run_out_of_memory(trainer, lambda: next(limits, math.inf))
-    with pytest.warns(UserWarning, match="Out of memory"):
-        actual = tiny.outcome(trainer)
-    tiny.assert_same_run(actual, tiny.outcome(build("unfused")))
+    assert_unfused_run_after_the_second_batch_fails(build)
 
 
 def test_step_of_a_subclass_is_not_done_again_as_its_own_gradients_would_be_lost(tmp_path):
