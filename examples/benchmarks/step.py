@@ -78,7 +78,7 @@ WORKLOADS = {
     "gemma3": Workload(model="gemma3-1b", timed=12),
     "gpt-oss": Workload(model="gpt-oss-cut-lora", timed=12),
     "qwen3-moe": Workload(model="qwen3-moe-cut-lora", timed=12),
-    "qwen2.5-vl": Workload(model="qwen2.5-vl-3b", images=True, timed=12),
+    "qwen2.5-vl": Workload(model="qwen2.5-vl-3b", images=True, untimed=2, timed=3),  # stock takes 20 s a step
 }
 ON_REQUEST = {
     "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),

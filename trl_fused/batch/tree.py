@@ -78,5 +78,8 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def ranges(path: np.ndarray) -> tuple[tuple[int, int], ...]:
-    runs = np.split(path, np.flatnonzero(np.diff(path) != 1) + 1)
-    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
+    if not len(path):
+        return ()
+    lasts = (path[1:] != path[:-1] + 1).nonzero()[0]
+    starts, stops = [int(path[0]), *path[lasts + 1].tolist()], [*(path[lasts] + 1).tolist(), int(path[-1]) + 1]
+    return tuple(zip(starts, stops, strict=True))

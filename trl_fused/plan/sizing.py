@@ -10,7 +10,7 @@ from trl_fused.plan.plan import Plan
 
 _FILLS_THE_GPU = 2048  # tokens, from a graph
 _HIDES_THE_HOST = 8192  # tokens, at most, for a pass that Python launches or that gathers sharded weights
-_MOST_WITHOUT_GRADIENTS = 16_384
+_WITHOUT_GRADIENTS, _MOST_WITHOUT_GRADIENTS = 16_384, 65_536  # tokens
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
 _MIN_STEPS_FOR_MANY_GRAPHS = 50
 # The sizes of graphs, in sixteenths of the largest.
@@ -77,12 +77,15 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
     notes = [f"batches stay whole for {set_up.batch_objective}"] if plan.passes and not splits else []
     notes.append(f"the largest {'example' if splits else 'batch'} in a sample {saving}")
     notes += [f"an image token counts as {facts.image_weight:.1f}"] if facts.image_weight > 1 else []
-    return Sizing(capacity, max(capacity, scoring_tokens(facts.anatomy, target)), sizes, budget, tuple(notes))
+    return Sizing(capacity, max(capacity, scoring_tokens(facts, plan, target)), sizes, budget, tuple(notes))
 
 
-def scoring_tokens(anatomy: Anatomy, free: float) -> int:
+def scoring_tokens(facts: Facts, plan: Plan, free: float) -> int:
     """A pass without gradients holds one layer's activations: at most some 24 times its input in float32."""
-    return max(1, int(min(_MOST_WITHOUT_GRADIENTS, free / (96 * _hidden_size(anatomy)))))
+    tokens: float = _WITHOUT_GRADIENTS
+    if plan.packing and facts.set_up.device.type != "cpu":
+        tokens = min(max(tokens, launch_bound_tokens(facts.anatomy)), _MOST_WITHOUT_GRADIENTS)
+    return max(1, int(min(tokens, free / (96 * _hidden_size(facts.anatomy)))))
 
 
 def _weighed(facts: Facts) -> Workload:

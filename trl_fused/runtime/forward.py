@@ -22,7 +22,7 @@ from trl_fused.runtime.scorer import Scorer
 # These hold no reference to their model, so this keeps none alive. A model may switch between a few states.
 _CHECKS: WeakKeyDictionary[nn.Module, list[tuple[Any, Checked]]] = WeakKeyDictionary()
 _KNOWN_STATES = 4
-_EXAMPLES_AT_ONCE = 256
+_EXAMPLES_AT_ONCE = 512
 _UNFUSED_EXAMPLES = 4
 
 
@@ -63,7 +63,7 @@ def score_examples(model: nn.Module, examples: Sequence[Sequence[tuple[list[int]
     """
     longest = max(len(ids) for example in examples for ids, _ in example)
     scorer = scorer_for(model, Request(fused), longest, _as_examples(examples[:1]))
-    tokens = scoring_tokens(scorer.anatomy, free_bytes(scorer.set_up.device))
+    tokens = scoring_tokens(scorer.facts, scorer.plan, free_bytes(scorer.set_up.device))
     size = _EXAMPLES_AT_ONCE if scorer.plan.passes else _UNFUSED_EXAMPLES
     order, results = [], []
     for start in range(0, len(examples), size):
