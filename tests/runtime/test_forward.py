@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from architectures import compare, make_batch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_fused import concatenated_forward
 
@@ -130,6 +131,15 @@ def test_model_is_left_as_it_was():
     assert [set(vars(part)) for part in model.modules()] == attributes and model.config.to_dict() == config
     assert torch.equal(torch.get_rng_state(), random_state) and model.training
     assert model.config._attn_implementation == "sdpa" and b"trl_fused" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("backends", [[SDPBackend.CUDNN_ATTENTION], [SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]])
+def test_check_spares_cudnn_its_shapes_if_another_back_end_can_take_them(backends):
+    model, enabled = architectures.build("llama"), []
+    model.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    with sdpa_kernel([*backends, SDPBackend.FLASH_ATTENTION]):
+        concatenated_forward(model, make_batch())
+    assert enabled[0] == (SDPBackend.MATH not in backends) and enabled[-1]
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import tiny
 import tiny_vision as vision
@@ -8,6 +10,7 @@ from peft import LoraConfig
 from tiny_vision import FAMILIES
 
 from trl_fused.model.anatomy import Anatomy
+from trl_fused.plan.sizing import choose_sizing
 
 
 def tower_of(model):
@@ -83,6 +86,7 @@ def test_windows_of_one_size_share_a_call_of_attention(tmp_path, monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
 
     def counted(query, *args, **kwargs):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
         calls.append((len(query), query.shape[2]))
         return attend(query, *args, **kwargs)
 
@@ -109,6 +113,17 @@ def test_lora_recomputes_the_tower_only_where_the_budget_needs_it(family, method
     assert trainer.plan.packing and trainer.plan.passes and trainer.args.gradient_checkpointing
     assert (len(attended) > len(encoded)) == (mib != "auto")
     tiny.assert_same_run(fused, tiny.outcome(build(other)))
+
+
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_gpu_recomputes_to_get_longer_passes_into_the_same_memory(checkpointing, tmp_path):
+    trainer = vision.trainer("qwen2_5_vl", "DPO", "fused", tmp_path, gradient_checkpointing=checkpointing)
+    facts = trainer._models.policy.facts
+    on_gpu = replace(facts, set_up=replace(facts.set_up, device=torch.device("cuda")))
+    cpu, gpu = (choose_sizing(each, trainer.plan, 2**40, 0) for each in (facts, on_gpu))
+    saving = gpu.budget.saving(gpu.capacity, len(facts.anatomy.layers) * checkpointing, packed=True)
+    assert gpu.budget.footprint.peak(gpu.capacity, saving) <= gpu.budget.target == cpu.budget.target
+    assert (gpu.capacity > cpu.capacity) == any("a full pass recomputes" in each for each in gpu.notes) == checkpointing
 
 
 def test_frozen_tower_keeps_nothing_for_the_backward_pass(tmp_path):

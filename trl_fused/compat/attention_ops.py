@@ -23,6 +23,9 @@ class DenseAttention(ABC):
     def __init__(self, capability: tuple[int, int]) -> None:
         self.largest_head = 256 if capability == (9, 0) else 128
 
+    def is_enabled(self) -> bool:
+        return True
+
     def takes(self, dtype: torch.dtype, size: int, value_size: int) -> bool:
         half = dtype in (torch.bfloat16, torch.float16)
         return half and size == value_size and size % 8 == 0 and size <= self.largest_head
@@ -51,6 +54,9 @@ class Cudnn(DenseAttention):
     # Learnt from a forward pass, as they differ between releases of torch.
     _lse_tail: tuple[int, ...]
     _random_state: tuple[Tensor, ...]
+
+    def is_enabled(self) -> bool:
+        return torch.backends.cuda.cudnn_sdp_enabled()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *others = torch.ops.aten._scaled_dot_product_cudnn_attention(
@@ -149,7 +155,7 @@ def installed_backends(device: torch.device) -> list[DenseAttention]:
         (Flash3, capability[0] == 9 and find_spec("flash_attn_interface") is not None),
         # FlashAttention 2 has the same package name, and only 4 needs CUTLASS's Python package.
         (Flash4, capability[0] in (9, 10) and all(map(find_spec, ("flash_attn", "cutlass")))),
-        (Cudnn, torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled()),
+        (Cudnn, torch.backends.cudnn.is_available()),
     ]
     backends = []
     for kind, offered in offers:

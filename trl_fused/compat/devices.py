@@ -1,6 +1,8 @@
 """What a device can do. Where versions and drivers differ, it is tried and not looked up."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 
@@ -43,6 +45,19 @@ def uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     # torch 2.8 has only the older setting, which later releases refuse to report once the newer one was set.
     return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """For shapes that may not come again: SDPA prefers cuDNN on recent GPUs, which compiles a plan for each."""
+    backends = torch.backends.cuda
+    before = backends.cudnn_sdp_enabled()
+    # Only the math back end is sure to take any call in its place.
+    backends.enable_cudnn_sdp(before and not backends.math_sdp_enabled())
+    try:
+        yield
+    finally:
+        backends.enable_cudnn_sdp(before)
 
 
 def free_bytes(device: torch.device) -> float:

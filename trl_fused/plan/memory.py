@@ -54,10 +54,10 @@ class Footprint:
         on_device = saving.recomputed - max(0, saving.offloaded - _IN_TRANSIT)
         return kept + on_device * self.stored(tokens, saving) + self.working(tokens, saving.tile_tokens)
 
-    def tokens_within(self, budget: float) -> float:
-        """With nothing recomputed."""
-        fixed = self.peak(0, Saving())
-        return max(0.0, budget - fixed) / max(1.0, (self.peak(1024, Saving()) - fixed) / 1024)
+    def tokens_within(self, budget: float, saving: Saving) -> float:
+        """For a `saving` without tiles."""
+        fixed = self.peak(0, saving)
+        return max(0.0, budget - fixed) / max(1.0, (self.peak(1024, saving) - fixed) / 1024)
 
 
 @dataclass(frozen=True)

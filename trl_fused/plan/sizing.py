@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.facts import Facts, Workload
-from trl_fused.plan.memory import MIB, Budget, Saving
+from trl_fused.plan.memory import MIB, Budget, Footprint, Saving
 from trl_fused.plan.plan import Plan
 
 _FILLS_THE_GPU = 2048  # tokens, from a graph
@@ -48,9 +48,8 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
     least: float = _FILLS_THE_GPU
     if set_up.sharded or not plan.packing and set_up.device.type != "cpu":
         least = _HIDES_THE_HOST
-    # A vision tower keeps the device busy meanwhile, and needs the memory.
-    elif set_up.device.type != "cpu" and not (plan.cuda_graphs or set_up.images):
-        least = min(max(least, launch_bound_tokens(facts.anatomy)), _HIDES_THE_HOST)
+    elif not (plan.cuda_graphs or set_up.images):
+        least = max(least, _hiding_tokens(facts))
     # Padding takes about twice the tokens of a tree.
     wanted = wanted_tokens(workload, least) if plan.packing else _round_up(max(least, 2 * workload.longest_example))
     if footprint is None:
@@ -61,7 +60,12 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
     asked = facts.request.activation_mib
     limit = min(free if asked is None else asked * MIB, ceiling)
     target = min(footprint.peak(wanted, Saving()), limit) if asked is None else limit
-    capacity = max(1, wanted if footprint.peak(wanted, Saving()) <= target else int(footprint.tokens_within(target)))
+    capacity = _fitting(wanted, footprint, target, Saving())
+    permitted = len(facts.anatomy.layers) * set_up.checkpointing
+    if set_up.images:
+        # A vision tower keeps too much for such a pass to fit as it is, and recomputing costs less than more launches.
+        hiding = int(_hiding_tokens(facts) * facts.image_weight)
+        capacity = max(capacity, _fitting(hiding, footprint, target, Saving(permitted)))
     splits = plan.passes and not set_up.batch_objective
     largest = workload.longest_example if splits else workload.largest_batch
     sizes: tuple[int, ...] = ()
@@ -73,9 +77,11 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
         sizes = tuple(sorted({_round_up(top * part / 16) for part in (_MANY_SIZES if many else _FEW_SIZES)}))
 
     budget = Budget(footprint, target, limit, host)
-    saving = budget.saving(largest, len(facts.anatomy.layers) * set_up.checkpointing, plan.packing)
+    saving = budget.saving(largest, permitted, plan.packing)
     notes = [f"batches stay whole for {set_up.batch_objective}"] if plan.passes and not splits else []
     notes.append(f"the largest {'example' if splits else 'batch'} in a sample {saving}")
+    if set_up.images and capacity > largest and (full := budget.saving(capacity, permitted, plan.packing)) != saving:
+        notes.append(f"a full pass {full}")
     notes += [f"an image token counts as {facts.image_weight:.1f}"] if facts.image_weight > 1 else []
     return Sizing(capacity, max(capacity, scoring_tokens(facts, plan, target)), sizes, budget, tuple(notes))
 
@@ -86,6 +92,15 @@ def scoring_tokens(facts: Facts, plan: Plan, free: float) -> int:
     if plan.packing and facts.set_up.device.type != "cpu":
         tokens = min(max(tokens, launch_bound_tokens(facts.anatomy)), _MOST_WITHOUT_GRADIENTS)
     return max(1, int(min(tokens, free / (96 * _hidden_size(facts.anatomy)))))
+
+
+def _hiding_tokens(facts: Facts) -> float:
+    """With so many, a pass that Python launches keeps the device busy."""
+    return 0 if facts.set_up.device.type == "cpu" else min(launch_bound_tokens(facts.anatomy), _HIDES_THE_HOST)
+
+
+def _fitting(tokens: int, footprint: Footprint, budget: float, saving: Saving) -> int:
+    return max(1, tokens if footprint.peak(tokens, saving) <= budget else int(footprint.tokens_within(budget, saving)))
 
 
 def _weighed(facts: Facts) -> Workload:

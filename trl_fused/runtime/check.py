@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_fused.batch import Examples, Layout, TokenTree, lay_out, to_device
-from trl_fused.compat.devices import drew_numbers, random_state, set_random_state, uses_tf32
+from trl_fused.compat.devices import drew_numbers, random_state, set_random_state, uses_tf32, without_cudnn_attention
 from trl_fused.compat.patching import in_mode, patched, sync_mode, without_gradients
 from trl_fused.compat.peft import no_repacking
 from trl_fused.compat.recurrent import without_broken_fla
@@ -76,7 +76,7 @@ def check(
             result, objection = None, f"a trial pass raised {describe(error)}"
         return result, agree(objection)
 
-    with _without_a_trace(anatomy, set_up.device, trains) as stack:
+    with _without_a_trace(anatomy, set_up.device, trains) as stack, without_cudnn_attention():
         trained = (
             [] if set_up.sharded or not differentiable else stack.enter_context(parameters_on_trial(anatomy.model))
         )

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trl_fused.batch import to_device
+from trl_fused.compat.devices import without_cudnn_attention
 from trl_fused.compat.patching import Patch
 from trl_fused.compat.transformers import attention_name, attention_patches
 from trl_fused.model.anatomy import Anatomy
@@ -34,6 +35,7 @@ def batched_windows(anatomy: Anatomy) -> list[Patch]:
     return attention_patches(anatomy.tower_configs, _NAME)
 
 
+@without_cudnn_attention()
 def _attend(
     module: nn.Module,
     query: Tensor,  # [1, heads, T, D]

@@ -36,7 +36,7 @@ def _candidates(device: torch.device) -> list[DenseAttention]:
     # Their backward passes add with atomics.
     if not runs_triton(device) or torch.are_deterministic_algorithms_enabled():
         return []
-    return installed_backends(device)
+    return [backend for backend in installed_backends(device) if backend.is_enabled()]
 
 
 @cache
