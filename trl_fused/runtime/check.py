@@ -291,7 +291,8 @@ class _Trials:
             raise Objection("its packed gradients differ from its padded ones")
 
     def _gradient(self, logps: Tensor) -> tuple[Tensor, ...]:
-        with torch.autocast(self.device.type, enabled=False):
+        # On autograd's own thread, cuBLAS would allocate one more workspace, and keep it for the whole run.
+        with torch.autocast(self.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
             return torch.autograd.grad(logps.mean(), self.trained, materialize_grads=True)
 
     def _own_logps(self) -> tuple[Tensor, Tensor]:
