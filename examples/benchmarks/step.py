@@ -4,8 +4,8 @@ python examples/benchmarks/step.py                      # every workload but the
 python examples/benchmarks/step.py dpo kto:fused --data rows.jsonl --tokenizer NAME
 
 Name a WORKLOAD, or WORKLOAD:CONTESTANT,CONTESTANT. Each contestant has a process of its own and the device to itself.
-It begins a run that is planned for 7,767 steps. The steps after the tenth are timed, with any stall among them.
-The logs of the first ten are compared with the first contestant's, as `trl-fused compare` does.
+It begins a run that is planned for 7,767 steps. The steps after the tenth are timed, with any stall among them; slow
+workloads start the clock earlier. The untimed steps' logs are compared with the first contestant's, as in `compare`.
 """
 
 import argparse
@@ -46,11 +46,17 @@ class Workload:
     prompt_share: float = 0.25  # of that length
     images: bool = False
     ddp: bool = False
+    fp32: bool = False
+    fixed_experts: bool = False  # gpt-oss's routers always choose the same ones
     memory_gib: float | None = None  # that the process is held to
     untimed: int = 10
     timed: int = 14
     epochs: int = 1  # the same steps of each are timed
     planned: int = 7767
+
+    @property
+    def bf16(self) -> bool:
+        return torch.cuda.is_available() and not self.fp32
 
 
 def _long(length: int, model: str = "llama3-8b-lora", **settings: Any) -> Workload:
@@ -78,9 +84,11 @@ WORKLOADS = {
     "gemma3": Workload(model="gemma3-1b", timed=12),
     "gpt-oss": Workload(model="gpt-oss-cut-lora", timed=12),
     "qwen3-moe": Workload(model="qwen3-moe-cut-lora", timed=12),
-    "qwen2.5-vl": Workload(model="qwen2.5-vl-3b", images=True, untimed=2, timed=3),  # stock takes 20 s a step
+    "qwen2.5-vl": Workload(model="qwen2.5-vl-3b", images=True, untimed=2, timed=2),  # stock takes 20 s a step
 }
 ON_REQUEST = {
+    "gpt-oss-fp32": Workload(model="gpt-oss-cut-lora", fp32=True, timed=1),
+    "gpt-oss-fixed-experts": Workload(model="gpt-oss-cut-lora", fixed_experts=True, timed=1),
     "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),
     "lora-32x1-20gib": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1, memory_gib=20),
     "16k": _long(16_384),
@@ -141,13 +149,16 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     if workload.images:
         models = vision.vision_model(rows["processing_class"], workload.model == "tiny")
     else:
-        models = workloads.build_models(workload.method, workload.model, torch.bfloat16 if gpu else torch.float32)
+        dtype = torch.bfloat16 if workload.bf16 else torch.float32
+        models = workloads.build_models(workload.method, workload.model, dtype)
+    for layer in models["model"].model.layers if workload.fixed_experts else ():
+        layer.mlp.router.bias.data[layer.mlp.router.top_k :] = -100
     workloads.release_memory()
     if workload.memory_gib:
         torch.cuda.set_per_process_memory_fraction(workload.memory_gib * GIB / torch.cuda.mem_get_info()[1])
     settings |= {"per_device_train_batch_size": workload.batch, "gradient_accumulation_steps": workload.accumulation}
     length = workload.system + workload.images * vision.IMAGE_TOKENS + (workload.length or 1024)
-    settings |= {"max_steps": workload.planned, "max_length": length, "bf16": gpu}
+    settings |= {"max_steps": workload.planned, "max_length": length, "bf16": workload.bf16}
     clock = Clock(workload)
     arguments = {**models, **rows, "callbacks": [clock]}
     trainer = workloads.build_trainer(
@@ -180,12 +191,12 @@ def contest(workload: Workload, contestant: str, options: argparse.Namespace, pi
     pipe.send(race(workload, contestant, rows))
 
 
-def verdict(logs: list[dict[str, float]], others: list[dict[str, float]]) -> str:
+def verdict(logs: list[dict[str, float]], others: list[dict[str, float]], bf16: bool) -> str:
     if logs is others or not logs:
         return ""
     names = logs[0].keys() & others[0].keys() - {"epoch"}
     curves = ({name: {entry["step"]: entry[name] for entry in each} for name in names} for each in (others, logs))
-    off = [each for each in differences(*curves, "half" if torch.cuda.is_available() else "full") if not each.agrees]
+    off = [each for each in differences(*curves, "half" if bf16 else "full") if not each.agrees]
     return ", ".join(f"{each.metric} is off by {each.largest:.3g}" for each in off) or "SAME"
 
 
@@ -193,7 +204,8 @@ def report(name: str, contestant: str, result: dict[str, Any], first: dict[str, 
     times = ", then ".join(f"{each:,.0f}" for each in result["ms"])
     cells = [name, contestant, times, f"{first['ms'][0] / result['ms'][0]:.2f}x", f"{result['built']:.1f}"]
     cells += [f"{result['untimed']:.1f}", *(f"{result[key]:.2f}" for key in ("allocated", "reserved", "host"))]
-    print(f"| {' | '.join(cells)} | {verdict(result['logs'], first['logs'])} |", flush=True)
+    cells.append(verdict(result["logs"], first["logs"], (WORKLOADS | ON_REQUEST)[name].bf16))
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main(entry: Any = contest) -> None:
