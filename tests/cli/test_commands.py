@@ -158,6 +158,19 @@ def test_nan_or_a_missing_step_is_a_difference(other, tmp_path):
     assert main(["compare", "--runs", str(tmp_path / "a"), str(tmp_path / "b"), "--output_dir", str(tmp_path)]) == 1
 
 
+@pytest.mark.parametrize(
+    ("precision", "loss", "status", "hinted"),
+    [("half", 0.9, 1, True), ("full", 0.9, 1, False), ("half", math.nan, 1, False), ("half", 0.71, 0, False)],
+)
+def test_only_a_finite_difference_in_half_precision_may_be_rounding(precision, loss, status, hinted, tmp_path, capsys):
+    for name, value in (("a", 0.7), ("b", loss)):
+        Record([{"step": 1, "loss": value}], precision).save(tmp_path / name)
+    assert (
+        main(["compare", "--runs", str(tmp_path / "a"), str(tmp_path / "b"), "--output_dir", str(tmp_path)]) == status
+    )
+    assert ("--bf16 false" in said(capsys)) == hinted
+
+
 def test_fused_run_is_reported_when_the_unfused_one_is_out_of_memory(flags, monkeypatch, capsys):
     def out_of_memory(*args):
         raise torch.OutOfMemoryError

@@ -1,6 +1,7 @@
 """Shows a comparison as tables, as JSON and as a plot."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from trl_fused.cli.curves import Curves, curves, metric_names, plot
 from trl_fused.cli.record import Record
 
 FORMAT_VERSION = 1
+_ROUNDING = (
+    "In a model with experts, half precision can exceed these tolerances by itself, as rounding changes which experts "
+    "a token gets. To tell that from a fault, compare with --bf16 false."
+)
 
 
 def judge(records: dict[str, Record], precision: str, folder: Path) -> bool:
@@ -59,6 +64,8 @@ def judge(records: dict[str, Record], precision: str, folder: Path) -> bool:
     if finished:
         plot(finished, folder / "comparison.png", overlaid=not settings)
     console.print(f"Wrote comparison.json{' and comparison.png' * bool(finished)} to {folder}", soft_wrap=True)
+    if apart and precision == "half" and not settings and all(math.isfinite(gap.largest) for gap in gaps[first]):
+        console.print(_ROUNDING, soft_wrap=True)
     cause = f"have different settings: {', '.join(settings)}" if settings else f"disagree in {', '.join(apart)}"
     sentences = {
         "same": f"SAME: {first} and {second} agree within the tolerance for {precision} precision.",
