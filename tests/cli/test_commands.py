@@ -139,12 +139,16 @@ def test_verdict_fails_when_the_runs_differ_and_names_the_settings(flags, no_plo
     assert json.loads(Path("trl-fused-compare/comparison.json").read_text())["settings"] == {"beta": [0.1, 0.11]}
 
 
+def compare_a_with_b(folder):
+    return main(["compare", "--runs", str(folder / "a"), str(folder / "b"), "--output_dir", str(folder)])
+
+
 def test_curves_of_runs_with_other_steps_and_metrics_are_all_drawn(tmp_path, monkeypatch):
     figures = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *args, **kwargs: figures.append(figure))
     Record([{"step": 1, "loss": 0.7}], settings={"method": "DPO"}).save(tmp_path / "a")
     Record([{"step": 5, "loss": 0.2, "kl": 3.0}], settings={"method": "KTO"}).save(tmp_path / "b")
-    assert main(["compare", "--runs", str(tmp_path / "a"), str(tmp_path / "b"), "--output_dir", str(tmp_path)]) == 1
+    assert compare_a_with_b(tmp_path) == 1
     drawn = {axes.get_title(): [line.get_xydata().tolist() for line in axes.lines] for axes in figures[0].axes}
     assert drawn == {"loss": [[[1, 0.7]], [[5, 0.2]]], "kl": [[], [[5, 3.0]]]}
 
@@ -155,7 +159,7 @@ def test_curves_of_runs_with_other_steps_and_metrics_are_all_drawn(tmp_path, mon
 def test_nan_or_a_missing_step_is_a_difference(other, tmp_path):
     Record([{"step": 1, "loss": 0.7}, {"step": 2, "loss": 0.5}], "half").save(tmp_path / "a")
     Record(other, "half").save(tmp_path / "b")
-    assert main(["compare", "--runs", str(tmp_path / "a"), str(tmp_path / "b"), "--output_dir", str(tmp_path)]) == 1
+    assert compare_a_with_b(tmp_path) == 1
 
 
 @pytest.mark.parametrize(
@@ -165,9 +169,7 @@ def test_nan_or_a_missing_step_is_a_difference(other, tmp_path):
 def test_only_a_finite_difference_in_half_precision_may_be_rounding(precision, loss, status, hinted, tmp_path, capsys):
     for name, value in (("a", 0.7), ("b", loss)):
         Record([{"step": 1, "loss": value}], precision).save(tmp_path / name)
-    assert (
-        main(["compare", "--runs", str(tmp_path / "a"), str(tmp_path / "b"), "--output_dir", str(tmp_path)]) == status
-    )
+    assert compare_a_with_b(tmp_path) == status
     assert ("--bf16 false" in said(capsys)) == hinted
 
 
