@@ -15,7 +15,7 @@ import resource
 import socket
 import time
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ GIB = 2**30
 CONTESTANTS: dict[str, dict[str, Any]] = {
     "stock": {},
     "stock-liger": {"use_liger_kernel": True},
+    "stock-halves": {},  # each batch as two accumulated ones: the same step, rounded otherwise
     "unfused": {},
     "fused": {"use_fused_loss": True},
 }
@@ -156,6 +157,8 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     workloads.release_memory()
     if workload.memory_gib:
         torch.cuda.set_per_process_memory_fraction(workload.memory_gib * GIB / torch.cuda.mem_get_info()[1])
+    if contestant == "stock-halves":
+        workload = replace(workload, batch=workload.batch // 2, accumulation=2 * workload.accumulation)
     settings |= {"per_device_train_batch_size": workload.batch, "gradient_accumulation_steps": workload.accumulation}
     length = workload.system + workload.images * vision.IMAGE_TOKENS + (workload.length or 1024)
     settings |= {"max_steps": workload.planned, "max_length": length, "bf16": workload.bf16}
