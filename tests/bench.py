@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from trl_fused.plan import sizing
-from trl_fused.runtime import graphs
+from trl_fused.runtime import graphs, head_graphs
 
 EVERYTHING = dict(fused_cuda_graphs=True, fused_compile=True)
 
@@ -33,18 +33,19 @@ class Bench:
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def bench(request, tmp_path, monkeypatch):
-    bench, forward = Bench(tmp_path, request.param == "gpu"), graphs._Replay.forward
+    bench, run = Bench(tmp_path, request.param == "gpu"), graphs.DecoderGraphs.run
 
     def counted(*args):
         bench.replays += 1
-        return forward(*args)
+        return run(*args)
 
-    monkeypatch.setattr(graphs._Replay, "forward", staticmethod(counted))
+    monkeypatch.setattr(graphs.DecoderGraphs, "run", counted)
     if not bench.gpu:
         emulation.emulate_gpu(monkeypatch)
     # These steps are small, but should be cut into several passes of several sizes.
     monkeypatch.setattr(sizing, "_FEW_SIZES", (8, 12, 16))
     monkeypatch.setattr(sizing, "_FILLS_THE_GPU", 128)
+    monkeypatch.setattr(head_graphs, "_ROWS", 32)
     tiny.reset_accelerate()
     yield bench
     tiny.reset_accelerate()

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from trl_fused.kernels.attention import function
 from trl_fused.kernels.delta_rule import function as delta_rule
 from trl_fused.plan import rules
-from trl_fused.runtime import attention, compiler, graphs
+from trl_fused.runtime import attention, capture, compiler
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -55,8 +55,8 @@ def emulate_gpu(monkeypatch):
     for module in (function, delta_rule):
         monkeypatch.setattr(module, "through_operators", lambda: True)
     monkeypatch.setattr(compiler, "COMPILE_OPTIONS", {"backend": "aot_eager"})
-    monkeypatch.setattr(graphs, "sync_mode", lambda mode: nullcontext())
+    monkeypatch.setattr(capture, "sync_mode", lambda mode: nullcontext())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(graphs, "_capture_stream", lambda device: None)
+    monkeypatch.setattr(capture, "_capture_stream", lambda device: None)

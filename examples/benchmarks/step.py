@@ -90,6 +90,7 @@ WORKLOADS = {
 ON_REQUEST = {
     "gpt-oss-fp32": Workload(model="gpt-oss-cut-lora", fp32=True, timed=1),
     "gpt-oss-fixed-experts": Workload(model="gpt-oss-cut-lora", fixed_experts=True, timed=1),
+    "gpt-oss-fp32-fixed-experts": Workload(model="gpt-oss-cut-lora", fp32=True, fixed_experts=True, timed=1),
     "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),
     "lora-32x1-20gib": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1, memory_gib=20),
     "16k": _long(16_384),

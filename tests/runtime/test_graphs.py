@@ -1,6 +1,7 @@
 """CUDA graphs and compiled layers against the unfused run: emulated in fp32 on the CPU, and for real in bf16."""
 
 import warnings
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -8,12 +9,14 @@ import tiny
 import torch
 import transformers
 from bench import EVERYTHING, Bench
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan import planner
 from trl_fused.plan.facts import Facts, Findings, Request, SetUp, Workload
-from trl_fused.runtime import compiler, graphs
+from trl_fused.runtime import compiler, graphs, head_graphs, scorer
+from trl_fused.runtime.head_tap import FusedHead
 
 
 def lora(**settings):
@@ -30,6 +33,10 @@ def with_trained_adapter():
 
 def with_evaluation():
     return dict(arguments=dict(eval_dataset=tiny.pairs(8, seed=3)))
+
+
+def with_biased_head():
+    return dict(policy=tiny.model("phi"))
 
 
 def with_tied_head_and_window():
@@ -50,12 +57,23 @@ def with_tied_head_and_window():
             dict(eval_strategy="steps", eval_steps=2, sync_ref_model=True, ref_model_sync_steps=2),
         ),
         ("DPO", dict, dict(loss_type="aot", gradient_accumulation_steps=2, max_steps=5)),
+        ("DPO", with_biased_head, dict(use_weighting=True)),
         ("KTO", dict, dict(gradient_accumulation_steps=2, max_steps=5)),
         ("ORPO", dict, {}),
     ],
 )
 def test_graphs_give_the_unfused_run(bench, method, make, settings):
     bench.compare(method, dict(fused_cuda_graphs=True), make, **settings)
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_graphs_over_a_head_in_several_slabs_give_the_unfused_run(bench, trained, monkeypatch):
+    def make():
+        adapter = {} if trained else dict(arguments=dict(peft_config=lora()))
+        return dict(policy=tiny.model(vocab_size=2100, hidden_size=64, head_dim=16), **adapter)
+
+    monkeypatch.setattr(scorer, "default_workspace", lambda trained_weights: 100_000)
+    bench.compare("DPO", dict(fused_cuda_graphs=True), make, max_steps=5)
 
 
 @pytest.mark.parametrize(("make", "reentrant"), [(with_tied_head_and_window, False), (with_lora, False), (dict, True)])
@@ -96,15 +114,42 @@ def test_overridden_compute_loss_gets_graphs_too(bench):
 
 @pytest.mark.parametrize("method", ["DPO", "KTO"])
 def test_every_graph_is_captured_in_the_second_step(bench, method, monkeypatch):
-    trainer, steps, capture = bench.trainer(method, "fused", max_steps=12), [], graphs.DecoderGraphs._capture
+    trainer, captures, capture = bench.trainer(method, "fused", max_steps=12), [], graphs.capture
 
-    def noted(*args):
-        steps.append(trainer.state.global_step)
+    def noted(home, *args):
+        captures.append((home, trainer.state.global_step))
         return capture(*args)
 
-    monkeypatch.setattr(graphs.DecoderGraphs, "_capture", noted)
+    for home in (graphs, head_graphs):
+        monkeypatch.setattr(home, "capture", partial(noted, home))
     trainer.train()
-    assert len(steps) > 3 and set(steps) == {1} and bench.replays > 12
+    assert set(captures) == {(graphs, 1), (head_graphs, 1)} and bench.replays > 12
+
+
+def steps_that_launch_the_head(trainer, monkeypatch):
+    steps, score = [], FusedHead.score
+    monkeypatch.setattr(FusedHead, "score", lambda *args: steps.append(trainer.state.global_step) or score(*args))
+    return steps
+
+
+@pytest.mark.parametrize("method", ["DPO", "KTO"])
+def test_python_launches_no_head_after_the_second_step(bench, method, monkeypatch):
+    trainer = bench.trainer(method, "fused", fused_cuda_graphs=True, max_steps=6)
+    steps = steps_that_launch_the_head(trainer, monkeypatch)
+    trainer.train()
+    assert set(steps) == {0, 1} and trainer.state.global_step == 6
+
+
+def test_pass_with_more_targets_than_tokens_runs_its_head_outside_the_graphs(bench, monkeypatch):
+    """Sixteen answers share all but their last word, and each is scored whole."""
+    answer = " ".join(["", *tiny.WORDS[:30]])
+    rows = Dataset.from_list([dict(prompt="w1 w2", chosen=f"{answer} w3", rejected=f"{answer} w4")] * 8)
+    settings = dict(rows=rows, per_device_train_batch_size=8, max_steps=4)
+    fast = bench.trainer("DPO", "fused", fused_cuda_graphs=True, **settings)
+    steps = steps_that_launch_the_head(fast, monkeypatch)
+    actual = tiny.outcome(fast)
+    assert bench.replays >= 3 and {2, 3} <= set(steps)
+    bench.assert_same(actual, tiny.outcome(bench.trainer("DPO", "unfused", **settings)))
 
 
 def plan_for(bench, model, **workload):

@@ -46,7 +46,7 @@ class Sequences:
     def spread(self, values: Tensor) -> Tensor:
         """[N] to [B, T], with 0 at the tokens that aren't scored."""
         flat = values.new_zeros(self.loss_mask.numel(), device=self.scored.device)
-        return flat.index_copy(0, self.scored, values.to(flat.device)).view_as(self.loss_mask)
+        return flat.index_copy_(0, self.scored, values.to(flat.device)).view_as(self.loss_mask)
 
     def tokens(self) -> list[np.ndarray]:
         """Each sequence's ids without padding. These methods are for sequences on the CPU."""

@@ -1,11 +1,14 @@
 """The gradients of a step's passes: the buffers that they add up in, and their one reduction over processes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trl_fused.compat.modules import trained_parameters_swapped
 from trl_fused.compat.patching import replaced
 from trl_fused.model.weights import following
 
@@ -15,7 +18,7 @@ class Gradients:
 
     def __init__(self, model: nn.Module, differentiable: bool) -> None:
         """Call after a backward pass. A parameter that the loss doesn't reach keeps a gradient of None."""
-        self._parameters = following(model, model.parameters())
+        self._model, self._parameters = model, following(model, model.parameters())
         self._placement = self._where()
         self.buffers: dict[Tensor, Tensor] = {
             each: each.grad for each in self._parameters() if differentiable and each.grad is not None
@@ -36,6 +39,19 @@ class Gradients:
             parameter.grad = buffer
         if cleared:
             torch._foreach_zero_(cleared)
+
+    @contextmanager
+    def in_twins(self) -> Iterator[None]:
+        """Encloses captures. The real parameters' gradient nodes belong to another stream, and carry DDP's hooks."""
+        if not torch.is_grad_enabled():
+            yield
+            return
+        with trained_parameters_swapped(self._model) as twins:
+            for parameter, twin in twins.items():
+                twin.grad = self.buffers.get(parameter)
+            yield
+            if any(twin.grad is not self.buffers.get(parameter) for parameter, twin in twins.items()):
+                raise RuntimeError("a gradient was not accumulated in place")
 
     def _where(self) -> list[tuple[int, bool]]:
         return [(parameter.data_ptr(), parameter.requires_grad) for parameter in self._parameters()]

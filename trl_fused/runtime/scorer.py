@@ -39,7 +39,6 @@ from trl_fused.runtime.progress import Progress
 
 Context = Callable[[], AbstractContextManager[Any]]
 _LONG_PASS = 16_384  # tokens
-_HEAD_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ class Scorer:
             self.drop_graphs()
         if self._gradients is not None:
             if graph_sizes and (self.graphs is None or self.graphs.sizes != graph_sizes):
-                self.graphs = DecoderGraphs(self.anatomy.model, self._gradients, graph_sizes, self._mixer)
+                self.graphs = DecoderGraphs(self._gradients, graph_sizes, self._mixer)
             self._gradients.attach()
         before = random_state(self.set_up.device) if self.plan.cuda_graphs and self._gradients is None else None
         self._in_step, self._adds_to_grad = True, adds_to_grad or self.plan.cuda_graphs
@@ -221,14 +220,9 @@ class Scorer:
     ) -> tuple[TokenScores, tuple[Tensor, ...] | None, Any]:
         packing, targets, head = layout.packing, layout.sequences.targets, self._head()
         assert packing is not None
-        if (decoded := self._replay(model, packing.tree, router_logits)) is not None:
-            hidden, *routers = decoded.outputs
-            # cuBLAS takes a millisecond to choose a kernel for a shape that it hasn't met.
-            sources, filled = (
-                nn.functional.pad(each, (0, -len(each) % _HEAD_ROWS)) for each in (packing.sources, targets)
-            )
-            scores = head.score(decoded.projection, hidden.index_select(0, sources), filled, detail)
-            return scores.map(lambda each: each[: len(targets)]), tuple(routers), None
+        if (graphs := self._graphs_for(model, packing.tree, detail, router_logits)) is not None:
+            hidden, *routers = graphs.run(packing.tree)
+            return graphs.head.score(hidden, packing.sources, targets, detail), tuple(routers), None
         image_tokens = sum(stop - start for start, stop, _ in packing.images.segments) if packing.images else 0
         options = self._options(len(packing.tree) + int((self.facts.image_weight - 1) * image_tokens), packed=True)
         if self.set_up.progress_bars and len(packing.tree) > _LONG_PASS:
@@ -245,19 +239,24 @@ class Scorer:
             scores, output = head.during(forward, packing.pick, targets, detail)
         return scores, getattr(output, "router_logits", None), output
 
-    def _replay(self, model: nn.Module, tree: TokenTree, router_logits: bool) -> Decoded | None:
+    def _graphs_for(
+        self, model: nn.Module, tree: TokenTree, detail: Detail, router_logits: bool
+    ) -> DecoderGraphs | None:
+        """Captures those that are missing."""
         graphs = self.graphs if self._in_step else None
         if graphs is None or not graphs.serves(tree):
             return None
-        if graphs.lacks(torch.is_grad_enabled()):
-            try:
-                graphs.capture(partial(self._decode, model, router_logits), tree, warm_up_all=self.plan.compile)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                self._fall_back(GRAPHS, f"capturing failed: {describe(error)}")
-                return None
-        return graphs.run(tree)
+        try:
+            if graphs.lacks(torch.is_grad_enabled()):
+                graphs.capture(partial(self._decode, model, router_logits), self._head(), tree, self.plan.compile)
+            if graphs.head.lacks(detail):
+                graphs.head.capture(detail)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._fall_back(GRAPHS, f"capturing failed: {describe(error)}")
+            return None
+        return graphs
 
     def _decode(self, model: nn.Module, router_logits: bool, tree: TokenTree, captured: bool) -> Decoded:
         """The forward pass up to the head."""

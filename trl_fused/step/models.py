@@ -140,7 +140,9 @@ class Models:
         missing = sum(
             local_part(each).nbytes for each in trained if each.grad is None and not self.policy.keeps_gradients
         )
-        free = free_bytes(self.set_up.device) - missing - (0 if has_optimizer_state else 2 * weights) - _HEAD_BYTES
+        # The head's graphs keep a workspace to themselves.
+        heads = (1 + self.policy.plan.cuda_graphs) * _HEAD_BYTES
+        free = free_bytes(self.set_up.device) - missing - (0 if has_optimizer_state else 2 * weights) - heads
         if self.set_up.sharded:
             # They must recompute the same layers, as that gathers weights.
             free = self.processes.least(free * _USABLE_IF_SHARDED / _USABLE)
