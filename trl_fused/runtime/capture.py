@@ -16,12 +16,14 @@ Function = Callable[..., Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Buffers:
-    """What graphs read and write. They lie outside the pool, whose memory the next graph overwrites."""
+    """What graphs read and write. They lie outside the pool, whose memory the next graph overwrites.
+
+    The backward pass uses them again, for their gradients.
+    """
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    output_grads: Sequence[Tensor]
-    input_grad: Tensor | None = None  # of the first input, if it has one
+    first_has_gradient: bool = False  # of the inputs
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Graph:
 def capture(function: Function, buffers: Buffers, pool: Any) -> Graph:
     """In the present gradient mode. Parameters must have a `.grad` to add into."""
     inputs, backward = list(buffers.inputs), None
-    if buffers.input_grad is not None:
+    if buffers.first_has_gradient:
         inputs[0] = inputs[0].detach().requires_grad_()
     with _recording(pool, inputs[0].device) as forward:
         outputs = function(*inputs)
@@ -46,10 +48,9 @@ def capture(function: Function, buffers: Buffers, pool: Any) -> Graph:
             static.copy_(output.detach())
     if torch.is_grad_enabled():
         with _recording(pool, inputs[0].device) as backward:
-            _backward(outputs, buffers.output_grads)
-            if buffers.input_grad is not None:
-                assert inputs[0].grad is not None
-                buffers.input_grad.copy_(inputs[0].grad)
+            _backward(outputs, buffers.outputs)
+            if inputs[0].grad is not None:
+                buffers.inputs[0].copy_(inputs[0].grad)
     return Graph(buffers, forward, backward)
 
 
@@ -111,8 +112,9 @@ class _Replay(torch.autograd.Function):
         graph, ctx.graph = ctx.graph, None
         if graph is None:
             raise RuntimeError("CUDA graphs allow one backward pass for each forward. Set fused_cuda_graphs=False.")
-        for static, grad in zip(graph.buffers.output_grads, grads, strict=True):
+        for static, grad in zip(graph.buffers.outputs, grads, strict=True):
             static.copy_(grad)
         graph.backward.replay()
         vars(ctx).pop("on_backward")()
-        return None, None, None, graph.buffers.input_grad, *[None] * (len(graph.buffers.inputs) - 1)
+        first, *others = graph.buffers.inputs
+        return None, None, None, first if graph.buffers.first_has_gradient else None, *[None] * len(others)

@@ -56,12 +56,11 @@ class DecoderGraphs:
 
         with self._gradients.in_twins():
             shapes = [warm_up(partial(decode, tree, False)) for tree in (trees if warm_up_all else trees[-1:])][0]
-            largest = [[each.new_empty(len(trees[0]), *each.shape[1:]) for each in shapes] for _ in range(2)]
+            largest = [each.new_empty(len(trees[0]), *each.shape[1:]) for each in shapes]
             torch.cuda.empty_cache()
             for tree in trees:
-                outputs, grads = ([each[: len(tree)] for each in buffers] for buffers in largest)
-                graph = capture(partial(decode, tree, True), Buffers(_tensors(tree), outputs, grads), self._pool)
-                graphs[len(tree), torch.is_grad_enabled()] = graph
+                buffers = Buffers(_tensors(tree), [each[: len(tree)] for each in largest])
+                graphs[len(tree), torch.is_grad_enabled()] = capture(partial(decode, tree, True), buffers, self._pool)
         if not self._graphs:
             self.head = HeadGraphs(head, projections[0], shapes[0], self.sizes, self._gradients, self._pool)
         self._graphs |= graphs

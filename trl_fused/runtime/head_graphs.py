@@ -59,12 +59,10 @@ class HeadGraphs:
 
         with self._gradients.in_twins():
             (shape,) = warm_up(score, hidden.detach().requires_grad_(differentiable), targets)
-            scores, grads = shape.new_empty(2, len(hidden), shape.shape[1])
+            scores = shape.new_empty(len(hidden), shape.shape[1])
             torch.cuda.empty_cache()
             for rows in range(len(hidden), 0, -self._step):
-                # The backward pass is done with the hidden states by the time that it has their gradient.
-                hidden_grad = hidden[:rows] if differentiable else None
-                buffers = Buffers([hidden[:rows], targets[:rows]], [scores[:rows]], [grads[:rows]], hidden_grad)
+                buffers = Buffers([hidden[:rows], targets[:rows]], [scores[:rows]], first_has_gradient=differentiable)
                 graphs[rows] = capture(score, buffers, self._pools[differentiable])
         self._graphs[detail, differentiable] = graphs
 
