@@ -28,7 +28,7 @@ class FusedFields:
         metadata={"help": "Never build full logits, and switch on every speed-up that is exact for the model."},
     )
     fused_packing: Switch = _auto("auto, true or false: drop padding, and compute each prompt once.")
-    fused_cuda_graphs: Switch = _auto("auto, true or false: replay the decoder from CUDA graphs.")
+    fused_cuda_graphs: Switch = _auto("auto, true or false: replay the decoder and the head from CUDA graphs.")
     fused_compile: Switch = _auto("auto, true or false: compile the decoder layers. Auto does so in long runs.")
     fused_workspace_mib: Size = _auto("auto, or the scratch memory of the fused head in MiB; inf lifts the bound.")
     fused_activation_mib: Size = _auto("auto, or the most that a step's activations may take in MiB; inf lifts it.")
