@@ -30,7 +30,7 @@ GIB = 2**30
 CONTESTANTS: dict[str, dict[str, Any]] = {
     "stock": {},
     "stock-liger": {"use_liger_kernel": True},
-    "stock-halves": {},  # each batch as two accumulated ones: the same step, rounded otherwise
+    "stock-halves": {},  # each batch as two accumulated ones: other rounding, and a router's loss for each half
     "unfused": {},
     "fused": {"use_fused_loss": True},
 }
