@@ -113,6 +113,7 @@ ON_REQUEST = {
     "fsdp2-alone": Workload(sharding="fsdp2-alone", wide_weights=True),  # whose logs can be compared
     "fsdp2-8b": Workload(model="llama3-8b", sharding="fsdp2", untimed=3, timed=4),
     "fsdp2-lora": Workload(model="llama3-8b-lora", sharding="fsdp2", untimed=3, timed=4),
+    "fsdp2-lora-held": Workload(model="llama3-8b-lora", sharding="fsdp2", untimed=3, timed=4, memory_gib=13.6),
     "zero2": Workload(sharding="zero2"),
     "zero3-lora": Workload(model="qwen3-4b-lora", sharding="zero3", untimed=3, timed=4),
     "turns": Workload(batch=2, turns=8, untimed=4, timed=8),

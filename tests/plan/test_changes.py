@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import warnings
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -403,3 +404,11 @@ def test_callback_that_scores_the_reference_gets_it_as_it_was_just_synced(tmp_pa
 def test_printed_plan_is_a_table(tmp_path):
     lines = [re.split(" {2,}", line) for line in str(tiny.trainer("DPO", "fused", tmp_path).plan).splitlines()]
     assert ["fused head", "on", "pytorch"] in lines and ["CUDA graphs", "off", "no CUDA GPU"] in lines
+
+
+def test_old_plan_keeps_no_replaced_weight_alive(tmp_path):
+    trainer = tiny.trainer("DPO", "fused", tmp_path, max_steps=1)
+    old, planned = weakref.ref(trainer.model.model.layers[0].mlp.up_proj.weight), trainer._models
+    trainer.model.model.layers[0].mlp.up_proj.weight = torch.nn.Parameter(old().detach().clone(), False)
+    trainer.train()
+    assert trainer._models is not planned and old() is None

@@ -5,6 +5,7 @@ An engine whose name ends with "in lockstep" finds no room for whole weights.
 
 import os
 import warnings
+import weakref
 from collections import Counter
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -232,6 +233,20 @@ def qlora(engine, folder):
     return logs, reference.call_count, dtypes, str(refusal.value)
 
 
+def whole_weights_left(engine, folder):
+    """Of those from before sharding: how many are alive when the loop begins, with no garbage collected."""
+    trainer, alive = built(engine, folder, max_steps=1), []
+    weights = list(map(weakref.ref, trainer.model.parameters()))
+
+    class Count(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            alive.extend(each for each in weights if each() is not None)
+
+    trainer.add_callback(Count())
+    trainer.train()
+    return len(alive)
+
+
 def refusal_of_half_precision_shards(folder):
     policy = tiny.model().bfloat16()
     fully_shard(policy)
@@ -298,5 +313,6 @@ def trials(engine, folder):
     if engine == "zero3":
         results["leaf modules"] = refusals_of_leaf_modules(folder)
     if engine == "fsdp2":
+        results["whole weights left"] = whole_weights_left(engine, folder)
         results["half-precision shards"] = refusal_of_half_precision_shards(folder)
     return {(engine, *(key if isinstance(key, tuple) else [key])): each for key, each in results.items()}

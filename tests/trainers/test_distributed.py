@@ -141,6 +141,10 @@ def test_leaf_modules_whose_gradients_deepspeed_would_drop_are_refused(launched)
         assert "would drop the gradient" in message and "leaf module of LlamaForCausalLM" in message
 
 
+def test_sharding_frees_the_whole_weights(launched):
+    assert launched("fsdp2")["fsdp2", "whole weights left"] == 0
+
+
 def test_model_that_was_sharded_in_half_precision_is_refused(launched):
     assert "before the trainer got it. Load the model in float32" in launched("fsdp2")["fsdp2", "half-precision shards"]
 

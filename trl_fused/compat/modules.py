@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 Place = tuple[dict[str, Any], str]  # of a parameter: its module's table, and its name
 _FORWARD_WRAPPERS = ("forward", "_original_forward", "_old_forward", "_hf_hook")
+WEIGHTS_TABLE = "_parameters"
 # A module's dicts that no pass reads, or that only describe the entries of others.
 UNUSED_TABLES = frozenset(
     name for name in vars(nn.Module()) if any(word in name for word in ("state_dict", "with_kwargs", "always_called"))

@@ -1,5 +1,6 @@
 """Changes to an object that last for one block, so that a model bears no trace of us between calls."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -91,6 +92,18 @@ def sync_mode(mode: str) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """For work that makes many objects. Each full collection walks through all of torch and transformers."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def keep_last(optimizer: Any, hook_id: int) -> None:

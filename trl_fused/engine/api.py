@@ -130,7 +130,7 @@ class Engine:
         known = self._plans.get(use)
         if known is None or not known.still_serve(run):
             if known is not None:
-                known.memory.end_run()  # or its copies of weights would count against the new plan
+                known.retire()
             known = self._plans[use] = PlannedModels(run, sample(), known)
         self._latest = known
         return known

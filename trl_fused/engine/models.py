@@ -120,6 +120,12 @@ class PlannedModels:
         self.drop_graphs()
         self.memory.end_run()
 
+    def retire(self) -> None:
+        """Its cycles last until garbage is collected, and the weights in them would count against the next plan."""
+        self.memory.end_run()
+        for scorer in self.scorers:
+            scorer.fingerprint.let_go()
+
     def verify(self, model: nn.Module, reference_is_copy: bool = False) -> None:
         """Checks whatever hasn't been checked. `model` is the policy as the loop calls it, within any wrapper."""
         # Not DDP's wrapper, whose forward pass other processes would have to join.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trl_fused.compat.modules import (
     UNUSED_TABLES,
+    WEIGHTS_TABLE,
     edits_of,
     global_hook_tables,
     has_gradient_hooks,
@@ -91,6 +92,10 @@ class Fingerprint:
             self._own_state |= _differing(then.settings | then.values, now.settings | now.values)
             self._take()
 
+    def let_go(self) -> None:
+        """Of weights that the model may no longer have. Only `description` still serves."""
+        self._values, self._parameters, self._loose = [], [], []
+
     def _is_untouched(self) -> bool:
         """Runs no Python for each module."""
         values = list(chain.from_iterable(self._filled))
@@ -101,15 +106,17 @@ class Fingerprint:
         self.description = self._describe()
         # Every dict and list whose entries the description is made from.
         tables: list[Any] = list(global_hook_tables())
+        # The weights from before sharding must not be kept alive.
+        left_out = {*UNUSED_TABLES, *[WEIGHTS_TABLE] * (not self._with_weights)}
         for attributes in map(vars, self._owners()):
-            inner = (item for name, item in attributes.items() if name not in UNUSED_TABLES)
+            inner = (item for name, item in attributes.items() if name not in left_out)
             tables += [attributes, *(item for item in inner if isinstance(item, dict | list))]
         self._filled = [table.values() if isinstance(table, dict) else table for table in tables if table]
         self._empty = [table for table in tables if not table]
-        self._values = list(chain.from_iterable(self._filled))
-        self._parameters = list(self._model.parameters()) if self._with_weights else []
+        self._values: list[Any] = list(chain.from_iterable(self._filled))
+        self._parameters: list[Tensor] = [*self._model.parameters()] if self._with_weights else []
         loose = (item for owner in self._owners() for _, items in _values(owner) for item in items)
-        self._loose = [item for item in loose if isinstance(item, Tensor)]
+        self._loose: list[Tensor] = [item for item in loose if isinstance(item, Tensor)]
         self._classes = set(map(type, self._model.modules()))
         self._formed = self._forms()
 

@@ -65,7 +65,7 @@ def check_tokens(
 
     identical, by_truncation = Tally(), 0
     tables = dataset.select_columns(columns + [ROW_NUMBER] * numbered).with_format("arrow").iter(_BATCH)
-    for batch, table in enumerate(tables):
+    for batch, table in enumerate(each.combine_chunks() for each in tables):
         numbers = table[ROW_NUMBER].to_numpy() if numbered else np.arange(len(table)) + batch * _BATCH
         for column in columns:
             check_ids(table[column].combine_chunks(), column, numbers, name, vocab_size)

@@ -1,5 +1,6 @@
 """Adds their tokens to a data set's rows, and refuses or leaves out those that can't be trained on."""
 
+import gc
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,8 @@ from datasets import Dataset, concatenate_datasets
 from datasets.utils import tqdm
 from trl import extract_prompt
 
+from trl_fused.compat.datasets import narrow_columns
+from trl_fused.compat.patching import no_garbage_collection
 from trl_fused.tokens.cache import by_content, cached_table
 from trl_fused.tokens.checks import ROW_NUMBER, too_long
 from trl_fused.tokens.columns import FAULT, LONGEST, START, Format, text_columns
@@ -119,7 +122,7 @@ def token_table(rows: Dataset, name: str, tokenizer: RowTokenizer, rules: Rules)
     def make() -> Iterator[pa.Table]:
         bar = tqdm(total=len(rows), desc=f"Tokenizing the {name} dataset", unit=" rows")
         # The tokenizer lets go of the interpreter, so the next batch is rendered meanwhile.
-        with bar, ThreadPoolExecutor(1) as thread:
+        with bar, no_garbage_collection(), ThreadPoolExecutor(1) as thread:
             waiting = None
             for number, batch in enumerate(map(exact_rows, read.iter(BATCH))):
                 numbers = np.arange(len(batch)) + number * BATCH
@@ -130,6 +133,7 @@ def token_table(rows: Dataset, name: str, tokenizer: RowTokenizer, rules: Rules)
                 yield from () if waiting is None else [waiting.result()]
                 waiting = started
                 bar.update(len(batch))
+                gc.collect(0)
             yield from () if waiting is None else [waiting.result()]
 
     return cached_table([read], (tokenizer.digest, form, unpairs), make, tokenizer.is_known)
@@ -146,7 +150,7 @@ def unpaired_texts(rendered: list[Any], rows: list[Any], tokenizer: RowTokenizer
 
 def usable(tokens: Dataset, name: str, rules: Rules) -> tuple[Dataset, int]:
     """Those of a `token_table` that are trained on, and their number before any was dropped for its length."""
-    facts = tokens.select_columns([FAULT, START, ROW_NUMBER]).with_format("arrow")[:]
+    facts = narrow_columns(tokens, [FAULT, START, ROW_NUMBER])
     sound, faulty = facts[FAULT].is_null().to_numpy(), facts.filter(facts[FAULT].is_valid())
     found = zip(faulty[ROW_NUMBER].to_pylist(), faulty[FAULT].to_pylist(), strict=True)
     report_faults(found, f"the {name} dataset's rows", rules.skip_invalid and bool(sound.any()))
@@ -171,7 +175,7 @@ def report_faults(found: Iterable[tuple[int, str]], among: str, skips: bool) -> 
 
 def longest(tokens: Dataset, of_any_two: bool = False) -> int:
     """Of the sequences. KTO's KL term puts any two rows' prompt and completion together."""
-    facts = tokens.select_columns([START, LONGEST]).with_format("arrow")[:]
+    facts = narrow_columns(tokens, [START, LONGEST])
     starts, lengths = facts[START].to_numpy(), facts[LONGEST].to_numpy()
     return int(starts.max(initial=0) + (lengths - starts).max(initial=0) if of_any_two else lengths.max(initial=0))
 
@@ -179,7 +183,7 @@ def longest(tokens: Dataset, of_any_two: bool = False) -> int:
 def check_context(tokens: Dataset, name: str, context: int | None) -> None:
     if context is not None and (most := longest(tokens)) > context:
         tally = Tally()
-        lengths = tokens.select_columns(LONGEST).with_format("arrow")[:][LONGEST].to_numpy()
+        lengths = narrow_columns(tokens, [LONGEST])[LONGEST].to_numpy()
         for number in np.unique(row_numbers(tokens)[lengths > context]).tolist():
             tally.add(number)
         raise ValueError(too_long(name, tally.count, tally.named(), most, context))
@@ -210,4 +214,4 @@ def beside(rows: Dataset, tokens: Dataset, all_tokens: Dataset) -> Dataset:
 
 
 def row_numbers(tokens: Dataset) -> np.ndarray:
-    return tokens.select_columns(ROW_NUMBER).with_format("arrow")[:][ROW_NUMBER].to_numpy()
+    return narrow_columns(tokens, [ROW_NUMBER])[ROW_NUMBER].to_numpy()

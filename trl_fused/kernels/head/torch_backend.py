@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from trl_fused.kernels.head.backend import HEADROOM, LOG2E, MASKED, Backend, RowState, Slab, matmul
-from trl_fused.kernels.head.types import Detail
+from trl_fused.kernels.head.types import Detail, LogitTransform
 
 # Exponents are cut off here. Smaller terms change no sum, and denormal numbers slow a CPU tenfold.
 _NEGLIGIBLE = -100.0
+_GRANULE, _LOGITS_ON_A_GPU = 1024, 2**25  # at a time: with fewer, the GPU waits for the host
 
 
 class TorchBackend(Backend):
     name = "pytorch"
-    granule = 1024
+
+    def __init__(self, hidden: Tensor, targets: Tensor, transform: LogitTransform, precision: torch.dtype) -> None:
+        super().__init__(hidden, targets, transform, precision)
+        self.granule = _GRANULE * (1 if hidden.is_cpu else max(1, _LOGITS_ON_A_GPU // (_GRANULE * len(hidden))))
 
     def storage_dtype(self, precision: torch.dtype, device: torch.device) -> torch.dtype:
         # Only CUDA multiplies half-precision matrices into float32, and bf16 only from Ampere on.
@@ -86,4 +90,6 @@ class TorchBackend(Backend):
 
 
 def _exp2(exponents: Tensor) -> Tensor:
+    if not exponents.is_cpu:
+        return exponents.exp2()
     return torch.threshold_(exponents.clamp(min=_NEGLIGIBLE - 1).exp2_(), 2.0**_NEGLIGIBLE, 0.0)

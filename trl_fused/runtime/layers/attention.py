@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from trl_fused.batch import TokenTree
-from trl_fused.batch.paths import whole_sequences
+from trl_fused.batch.paths import leaf_sequences
 from trl_fused.compat.patching import Patch
 from trl_fused.compat.transformers import attention_patches
 from trl_fused.kernels.attention import Visibility, attend, has_kernel, visibility
@@ -56,7 +56,7 @@ class PackedMask:
 
     @cached_property
     def sequences(self) -> tuple[Tensor, ...]:
-        return whole_sequences(self.tree, most_tokens=batched.MOST_TOKENS)
+        return leaf_sequences(self.tree, batched.MOST_TOKENS)
 
 
 _CURRENT: ContextVar[tuple[TokenTree, str, Audit | None]] = ContextVar("packed_pass")

@@ -20,7 +20,7 @@ def suits(device: torch.device) -> bool:
 def attend_in_batches(
     query: Tensor, key: Tensor, value: Tensor, tables: tuple[Tensor, ...], window: int | None, scale: float
 ) -> Tensor:
-    """Takes and gives [T, heads, D]. `tables` are those of `whole_sequences`."""
+    """Takes and gives [T, heads, D]. `tables` are those of `leaf_sequences`."""
     places, *groups = tables
     attend = partial(_attend, window=window, scale=scale)
     if torch.is_grad_enabled():
