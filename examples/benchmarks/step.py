@@ -109,6 +109,8 @@ ON_REQUEST = {
     "lora-32x1": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1),
     "lora-32x1-20gib": Workload(model="llama3-8b-lora", batch=32, untimed=2, timed=1, memory_gib=20),
     "fp32-weights": Workload(wide_weights=True),
+    "old-gpu": Workload(wide_weights=True),  # for the contestants of that name
+    "qwen3.5-ten-steps": Workload(model="qwen3.5-0.8b", untimed=0, timed=10, planned=10),
     "fsdp2": Workload(sharding="fsdp2"),
     "fsdp2-alone": Workload(sharding="fsdp2-alone", wide_weights=True),  # whose logs can be compared
     "fsdp2-8b": Workload(model="llama3-8b", sharding="fsdp2", untimed=3, timed=4),
@@ -136,6 +138,16 @@ ON_REQUEST = {
 class Clock(transformers.TrainerCallback):
     workload: Workload
     marks: dict[int, float] = field(default_factory=lambda: {0: time.perf_counter()})
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A sharded model is built whole on the device here, where a user's comes from the host."""
+        if self.workload.sharding:
+            workloads.release_memory()
+            self.hold_memory()
+
+    def hold_memory(self) -> None:
+        if self.workload.memory_gib:
+            torch.cuda.set_per_process_memory_fraction(self.workload.memory_gib * GIB / torch.cuda.mem_get_info()[1])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         steps = self.workload.untimed + self.workload.timed
@@ -205,8 +217,8 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     for layer in models["model"].model.layers if workload.fixed_experts else ():
         layer.mlp.router.bias.data[layer.mlp.router.top_k :] = -100
     workloads.release_memory()
-    if workload.memory_gib and "stock" not in contestant:
-        torch.cuda.set_per_process_memory_fraction(workload.memory_gib * GIB / torch.cuda.mem_get_info()[1])
+    if "stock" in contestant:
+        workload = replace(workload, memory_gib=None)
     if contestant == "stock-halves":
         workload = replace(workload, batch=workload.batch // 2, accumulation=2 * workload.accumulation)
     if contestant == "stock-copies":
@@ -215,6 +227,8 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     length = workload.system + workload.images * vision.IMAGE_TOKENS + (workload.length or 1024)
     settings |= {"max_steps": workload.planned, "max_length": None if workload.turns else length, "bf16": workload.bf16}
     clock = Clock(workload)
+    if not workload.sharding:
+        clock.hold_memory()
     arguments = {**models, **rows, "callbacks": [clock]}
     trainer = workloads.build_trainer(
         workload.method, "stock" in contestant, arguments, **settings | CONTESTANTS[contestant]

@@ -16,8 +16,8 @@ def slots_of(weight):
     )
 
 
-def update(way, weights, rates):
-    in_one_launch(weights, rates) if way == "kernel" else [in_pieces(each, rates) for each in weights]
+def update(way, *arguments):
+    (in_one_launch if way == "kernel" else in_pieces)(*arguments)
 
 
 @pytest.mark.parametrize("dtype", HALF)
@@ -58,3 +58,18 @@ def test_weight_that_was_zeroed_stays_finite_and_a_nan_shows(way, dtype):
     slots.grad[0] = torch.nan
     update(way, [slots], Rates.of(1, 1e-3, (0.9, 0.999), 1e-8, 0))
     assert slots.weight[0].isnan() and not slots.weight[1:].any()
+
+
+@pytest.mark.parametrize("dtype", HALF)
+@pytest.mark.parametrize("way", ["pieces", "kernel"])
+def test_factor_acts_as_clipping_the_gradients_first(way, dtype):
+    torch.manual_seed(0)
+    start, grad = torch.randn(2, 3000, device=DEVICE).to(dtype)
+    factor, rates = torch.tensor(0.37, device=DEVICE, dtype=dtype), Rates.of(2, 1e-3, (0.9, 0.999), 1e-8, 0.1)
+    first, within = (
+        slots_of(start.clone())._replace(grad=grad * factor),
+        slots_of(start.clone())._replace(grad=grad.clone()),
+    )
+    update(way, [first], rates)
+    update(way, [within], rates, factor)
+    assert all(torch.equal(first[index], within[index]) for index in (0, 2, 3, 4))

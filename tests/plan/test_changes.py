@@ -189,7 +189,7 @@ def test_triton_that_cannot_launch_gives_way_to_pytorch(monkeypatch):
     monkeypatch.setattr(devices, "find_spec", lambda name: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     with pytest.warns(UserWarning, match="Triton can't launch.*C compiler"):
-        assert not devices.runs_triton.__wrapped__(torch.device("cuda"))
+        assert not devices._launches.__wrapped__(torch.device("cuda"))
 
 
 def test_device_without_float64_trains(tmp_path):

@@ -165,7 +165,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(owner, attribute, counted)
 
-    count(functions, "_launch", None)
+    count(functions, "launch", None)
     count(layer_kernels, "linear", "linear")
     count(fused_mlp, "_forward", "mlp")
     return counts

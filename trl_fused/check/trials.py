@@ -18,7 +18,15 @@ from trl_fused.check.footprint import measure_footprint
 from trl_fused.check.heads import known_values, logp_head, reward_head
 from trl_fused.check.images import ImageTrial
 from trl_fused.check.probe import cut_before, equal_tokens, parameters_on_trial, probe_examples
-from trl_fused.compat.devices import drew_numbers, random_state, set_random_state, uses_tf32, without_cudnn_attention
+from trl_fused.check.warming import warm_kernels
+from trl_fused.compat.devices import (
+    drew_numbers,
+    random_state,
+    runs_triton,
+    set_random_state,
+    uses_tf32,
+    without_cudnn_attention,
+)
 from trl_fused.compat.patching import in_mode, patched, sync_mode, without_gradients
 from trl_fused.compat.peft import no_repacking
 from trl_fused.compat.recurrent import without_broken_fla
@@ -91,6 +99,9 @@ def check(
         noisy, draws = bool(agree(trials.noisy)), bool(agree(trials.draws_numbers)) or bool(silenced)
         found = Findings("reward" if anatomy.gives_rewards else name, noisy=noisy, draws_numbers=draws)
         for mixer in ways_to_mix(anatomy) if may_pack and not found.noisy else ():
+            # A sharding engine's collectives must not depend on what a rehearsal leaves in memory.
+            if set_up.weights_stay and runs_triton(set_up.device):
+                warm_kernels(model, head, trials.packed, LayerOptions(mixer=mixer(anatomy)), trained, set_up.detail)
             waits, obstacle = attempt(partial(trials.check_packed, head, mixer(anatomy)))
             if obstacle is None and set_up.images:
                 images, obstacle = attempt(partial(trials.with_images(head, mixer(anatomy)).run, rows))

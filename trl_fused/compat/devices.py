@@ -1,5 +1,6 @@
 """What a device can do. Where versions and drivers differ, it is tried and not looked up."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +11,24 @@ import psutil
 import torch
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # what the kernels take
+_TRYING = threading.Lock()
+
+
+def try_triton_meanwhile(device: torch.device) -> None:
+    """Its first launch takes seconds, most of them outside Python."""
+    if device.type == "cuda":
+        threading.Thread(target=runs_triton, args=(device,)).start()
 
 
 @cache
 def runs_triton(device: torch.device) -> bool:
     """True on NVIDIA GPUs from Ampere on, if Triton can build a launcher, for which it needs a C compiler."""
+    with _TRYING:
+        return _launches(device)
+
+
+@cache
+def _launches(device: torch.device) -> bool:
     nvidia = device.type == "cuda" and torch.version.hip is None
     if not (nvidia and find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8):
         return False

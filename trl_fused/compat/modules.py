@@ -1,5 +1,6 @@
 """The private state of torch's modules and parameters."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,6 +26,13 @@ def global_hook_tables() -> tuple[dict[int, Any], ...]:
     home = nn.modules.module
     forward = home._global_forward_pre_hooks, home._global_forward_hooks
     return *forward, home._global_backward_pre_hooks, home._global_backward_hooks
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    home = sys.modules["torch.optim.optimizer"]
+    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    tables += [home._global_optimizer_pre_hooks, home._global_optimizer_post_hooks]
+    return [hook for table in tables for hook in table.values()]
 
 
 def home_of(function: Any) -> str:

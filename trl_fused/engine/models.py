@@ -157,7 +157,8 @@ class PlannedModels:
     @contextmanager
     def training(self, parallel: Single) -> Iterator[None]:
         """Encloses training passes, which leave complete gradients behind."""
-        sizes = self.memory.sizing.graph_sizes if self.steps > self._first_captured_step else ()
+        first = max(self._first_captured_step, 1 + parallel.moves_gradients)
+        sizes = self.memory.sizing.graph_sizes if self.steps > first else ()
         with ExitStack() as stack:
             for scorer in self.scorers:
                 stack.enter_context(scorer.step(parallel, sizes, adds_to_grad=self.in_passes and parallel.weights_stay))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trl_fused.compat.modules import contents_swapped, edits_of
 from trl_fused.compat.patching import hidden_gradients, keep_last
-from trl_fused.kernels.checksum.api import in_pieces
+from trl_fused.kernels.checksum.api import Checksum
 from trl_fused.kernels.update.adamw import Rates, Slots, adamw
 from trl_fused.kernels.update.low_bits import joined, split_into
 
@@ -31,6 +31,7 @@ class SmallUpdates:
 
     def __init__(self, optimizer: Any, delegated: set[Tensor]) -> None:
         self._optimizer, self._delegated = optimizer, delegated
+        self.clip_factor: Tensor | None = None  # of the gradients of the next step of a plain AdamW
         self._low: dict[Tensor, Tensor] = {}
         self._open: list[ExitStack] = []  # one for each call that is under way: a subclass's `step` calls its parent's
         self._edits: dict[Tensor, int] = {}  # of each weight, after the latest step
@@ -82,7 +83,7 @@ class SmallUpdates:
         return low
 
     def end_run(self) -> None:
-        self._sum = self._checksum()
+        self._sum, self.clip_factor = self._checksum(), None
 
     def forget_overwritten(self) -> None:
         """For a new run. Within one, a write may as well be a mask or a swap, which must cost no low bits."""
@@ -91,7 +92,7 @@ class SmallUpdates:
             self._low.clear()
 
     def _checksum(self) -> list[int]:
-        return [int(torch.cat(in_pieces(each)).sum()) for each in self._low]
+        return Checksum(next(iter(self._low)).device)(list(self._low)).tolist() if self._low else []
 
     def _end_step(self) -> None:
         self._open.pop().close()
@@ -114,15 +115,12 @@ class SmallUpdates:
             return
         weights = [each for each in self.weights() if each.grad is not None]
         with torch.no_grad():
-            self._adamw() if self._is_plain_adamw() else self._in_parts(weights)
+            self._adamw() if is_plain_adamw(optimizer) else self._in_parts(weights)
         with hidden_gradients(weights):
             yield
 
-    def _is_plain_adamw(self) -> bool:
-        unusual = any(group.get(name) for group in self._optimizer.param_groups for name in _UNUSUAL)
-        return type(self._optimizer) is torch.optim.AdamW and not unusual
-
     def _adamw(self) -> None:
+        factor, self.clip_factor = self.clip_factor, None
         for group in self._optimizer.param_groups:
             alike: dict[tuple[Any, ...], list[Slots]] = defaultdict(list)
             weights = [each for each in group["params"] if each.grad is not None and _is_half(each)]
@@ -133,7 +131,8 @@ class SmallUpdates:
                 slots = Slots(weight, weight.grad, self.low_bits(weight), state["exp_avg"], state["exp_avg_sq"])
                 alike[state["step"].item(), weight.device, weight.dtype].append(slots)
             for (step, *_), each in alike.items():
-                adamw(each, Rates.of(step, float(group["lr"]), group["betas"], group["eps"], group["weight_decay"]))
+                rates = Rates.of(step, float(group["lr"]), group["betas"], group["eps"], group["weight_decay"])
+                adamw(each, rates, factor)
 
     def _adamw_state(self, weight: Tensor) -> dict[str, Tensor]:
         state = self._optimizer.state[weight]
@@ -165,7 +164,7 @@ class SmallUpdates:
             {each: each.new_empty((), dtype=torch.float32).expand_as(each) for each in self.weights()}
         ):
             yield
-        for weight in self.weights() if self._is_plain_adamw() else ():
+        for weight in self.weights() if is_plain_adamw(self._optimizer) else ():
             if self._optimizer.state.get(weight):
                 self._adamw_state(weight)
 
@@ -214,6 +213,12 @@ class SmallUpdates:
                 return method()
 
         return call
+
+
+def is_plain_adamw(optimizer: Any) -> bool:
+    if type(optimizer) is not torch.optim.AdamW:
+        return False
+    return not any(group.get(name) for group in optimizer.param_groups for name in _UNUSUAL)
 
 
 def _held_by(optimizer: Any) -> list[Any]:

@@ -49,6 +49,8 @@ class Step:
                 except Exception:
                     self._restore_gradients()
                     raise
+        if self._parallel.moves_gradients:
+            self._models.policy.replayer.follow_gradients()
 
     def dealt(self, batches: Sequence[Examples]) -> Sequence[Examples]:
         """For a loss that any process can compute. Batches that must stay whole stay where they are, as do images."""

@@ -16,6 +16,7 @@ from trl_fused.compat.patching import replaced, without_gradients
 from trl_fused.engine.step import Step
 from trl_fused.model.adapters import refuse_recomputing
 from trl_fused.trainers.batches import Batch, BatchCollator, mark_repeats
+from trl_fused.trainers.clipping import ClipsInUpdate
 from trl_fused.trainers.metrics import RunningMeans
 from trl_fused.trainers.micro_steps import MicroSteps, share_of_step
 from trl_fused.trainers.objective import LOSS_PARTS, ObjectiveTrainer
@@ -25,7 +26,7 @@ _RETURN_THE_LOSS = ("compute_loss", "_compute_loss", "get_batch_loss_metrics", "
 _EVALUATED_TOGETHER = 128  # examples
 
 
-class FusedTrainer(ObjectiveTrainer):
+class FusedTrainer(ClipsInUpdate, ObjectiveTrainer):
     """Stands before TRL's trainer among a class's bases."""
 
     tokens_this_run = 0  # that this process has trained on in the latest call of `train`, without padding
@@ -97,6 +98,8 @@ class FusedTrainer(ObjectiveTrainer):
         if self._models.set_up.checkpointing:
             refuse_recomputing(self.model)
         self.tokens_this_run = 0
+        if self._models.in_passes:
+            self._models.run.parallel.before_wrapping()
         try:
             with self._loop():
                 return super().train(*args, **kwargs)

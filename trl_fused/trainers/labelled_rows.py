@@ -16,7 +16,7 @@ from trl_fused.tokens.media import has_images
 from trl_fused.tokens.rows import SIDES
 from trl_fused.tokens.template import Turn
 from trl_fused.tokens.tokenize import RowTokenizer, TokenRow
-from trl_fused.trainers.loading import keeping_the_start, load_model, load_processor, with_chat_template
+from trl_fused.trainers.loading import keeping_the_start, load_model, load_processor, start_triton, with_chat_template
 from trl_fused.trainers.overrides import is_overridden
 from trl_fused.trainers.rows import columns_of, for_each, gathering_images, make_preparer
 
@@ -28,6 +28,7 @@ class LabelledRows(Trainer):
 
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
         trls = next(each for each in type(self).__mro__ if each.__module__.startswith("trl.experimental"))
+        start_triton(args)
         given = inspect.signature(trls).bind(model, args, *more, **options).arguments
         self._subclass_attributes = list(vars(self))
         whole = args.max_length is None and getattr(args, "within_context", False)

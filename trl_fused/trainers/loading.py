@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from trl.chat_template_utils import clone_chat_template
 from trl.trainer.utils import create_model_from_path, get_config_model_id
 
+from trl_fused.compat.devices import try_triton_meanwhile
 from trl_fused.compat.trl import adding_adapters
 from trl_fused.model.as_passed import add_adapter, take_adapted
 from trl_fused.tokens.chat_template_path import set_chat_template
@@ -50,6 +51,12 @@ def _refuse_shared_weights(model: torch.nn.Module, reference: torch.nn.Module) -
             f"ref_model shares {name} with the model, so it would be trained too. PEFT puts adapters into the model "
             "that it is given. Leave ref_model out, or load it separately."
         )
+
+
+def start_triton(args: Any) -> None:
+    """While the model is loaded and the rows are tokenized."""
+    if getattr(args, "use_fused_loss", False):
+        try_triton_meanwhile(args.device)
 
 
 def with_chat_template(given: dict[str, Any]) -> None:

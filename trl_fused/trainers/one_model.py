@@ -10,7 +10,12 @@ from trl.trainer.utils import get_config_model_id
 
 from trl_fused.compat.patching import replaced
 from trl_fused.tokens.chat_template_path import FILES
-from trl_fused.trainers.loading import keeping_the_start, refuse_added_tokens_under_adapter, takes_template_as_it_is
+from trl_fused.trainers.loading import (
+    keeping_the_start,
+    refuse_added_tokens_under_adapter,
+    start_triton,
+    takes_template_as_it_is,
+)
 from trl_fused.trainers.token_count import CountsTokens
 
 
@@ -25,6 +30,7 @@ class OneModelTrainer(CountsTokens):
             args = self._config_class(f"{name.split('/')[-1]}-{self._name}")
         elif not hasattr(args, "max_length"):
             args = self._config_class(**args.to_dict() | {"hub_token": args.hub_token})
+        start_triton(args)
         given = inspect.signature(self._trl_class).bind(model, args, *more, **options).arguments
         has_head = self._trl_class is trl.SFTTrainer
         with (

@@ -21,7 +21,7 @@ from trl_fused.model.weights import copy_weights, is_sharded, reference_copy
 from trl_fused.runs.reference import ResumableReference
 from trl_fused.runtime.padded import run_padded
 from trl_fused.tokens.media import has_images
-from trl_fused.trainers.loading import keeping_the_start, load_processor, with_chat_template
+from trl_fused.trainers.loading import keeping_the_start, load_processor, start_triton, with_chat_template
 from trl_fused.trainers.losses import Scores
 from trl_fused.trainers.precompute import with_reference_logps
 from trl_fused.trainers.rows import for_each, gathering_images, make_preparer
@@ -69,6 +69,7 @@ class ReferenceTrainer(ResumableReference, CountsTokens):
         if args is None:
             name = model if isinstance(model, str) else get_config_model_id(model.config)
             args = self._config_class(f"{name.split('/')[-1]}-{self._name}")
+        start_triton(args)
         given = inspect.signature(self._trl_class).bind(model, ref_model, args, *more, **options).arguments
         self._own_reference, self._own_collator = ref_model is None, given.get("data_collator") is None
         self._rows = make_preparer(args, args.max_length, unpairs=self._sides == 1)

@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from trl_fused.kernels.layer import functions
+from trl_fused.kernels.layer.adapted import AdaptedGating
 
 variants = defaultdict(dict)
 
@@ -36,6 +37,9 @@ def call_every_branch(tokens):
     torch.autograd.backward(outputs, [torch.zeros_like(out) for out in outputs])
     gating = functions.TritonGating("gelu_tanh")
     gating.backward(wide, wide, wide, wide, gating.forward(wide, wide))
+    reduced, factor = wide[:, :16].contiguous(), torch.zeros(312, 16, dtype=torch.bfloat16)
+    adapted = AdaptedGating("silu", wide, wide, reduced, reduced, factor, factor)
+    adapted.backward(adapted.forward(), reduced, factor.t())
     return {name: len(compiled) for name, compiled in variants.items()}
 
 
@@ -44,6 +48,6 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    functions._launch = compile_only
+    functions.launch = compile_only
     counts = [call_every_branch(tokens) for tokens in (37, 1, 16, 128, 1001)]
     print(json.dumps([counts[0], counts[-1]]))

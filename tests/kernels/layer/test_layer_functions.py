@@ -162,7 +162,8 @@ def test_kernels_compile_for_a_gpu_and_not_again_for_another_token_count():
     run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     first, last = json.loads(run.stdout)
-    assert first == last == {"norm": 2, "norm_backward": 2, "rotate": 4, "gating": 2, "gating_backward": 2}
+    adapted = {"adapted_gating": 1, "adapted_gating_backward": 1}
+    assert first == last == {"norm": 2, "norm_backward": 2, "rotate": 4, "gating": 2, "gating_backward": 2, **adapted}
 
 
 @pytest.mark.gpu

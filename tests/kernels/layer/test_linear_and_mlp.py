@@ -11,6 +11,7 @@ from trl_fused.kernels.layer import mlp as fused_mlp
 from trl_fused.kernels.layer.gating import Gating
 from trl_fused.kernels.layer.linear import linear
 from trl_fused.kernels.layer.mlp import GatedMLP
+from trl_fused.kernels.layer.shared_input import SharedInput
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The dtypes of the states and the weight, of the adapter, and of autocast.
@@ -22,21 +23,22 @@ PRECISIONS = {
     "autocast to another half": (torch.bfloat16, torch.float32, torch.float16),
 }
 SILU = Gating("silu")
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # Triton's interpreter has no bf16.
 
 
 def draw(*shape, dtype=torch.float32, scale=1.0):
     return (scale * torch.randn(shape)).to(DEVICE, dtype).requires_grad_()
 
 
-def make_projection(inputs, outputs, dtype=torch.float32, adapter_dtype=torch.float32, bias=True, lora=True):
+def make_projection(inputs, outputs, dtype=torch.float32, adapter_dtype=torch.float32, bias=True, lora=True, rank=8):
     base = (
         outputs,
         draw(outputs, inputs, dtype=dtype, scale=inputs**-0.5),
         draw(outputs, dtype=dtype) if bias else None,
     )
     factors = (
-        draw(8, inputs, dtype=adapter_dtype, scale=inputs**-0.5),
-        draw(outputs, 8, dtype=adapter_dtype, scale=0.2),
+        draw(rank, inputs, dtype=adapter_dtype, scale=inputs**-0.5),
+        draw(outputs, rank, dtype=adapter_dtype, scale=0.2),
     )
     return Projection(*base, *factors, 1.5, adapted=True) if lora else Projection(*base)
 
@@ -136,6 +138,68 @@ def test_adapter_with_b_of_zero_changes_no_bit(tokens, width, bias):
     with torch.no_grad():
         reference = GatedMLP(*off, SILU, torch.bfloat16)(states), linear(states, off[0], torch.bfloat16)
     assert all(map(torch.equal, policy, reference))
+
+
+def frozen_mlp(width, wide, dtype, **settings):
+    projections = make_mlp(width, wide, dtype=dtype, **settings)
+    for each in (each for projection in projections for each in projection.parameters[:2] if each is not None):
+        each.requires_grad_(False)
+    return projections
+
+
+def triton_gating(activation):
+    return pytest.importorskip("trl_fused.kernels.layer.functions").TritonGating(activation)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+@pytest.mark.parametrize(
+    ("activation", "rank", "lean", "tile_tokens", "adds_to_grad"),
+    [("silu", 16, False, None, True), ("gelu_tanh", 4, True, None, False), ("silu", 24, False, 100, True)],
+)
+@pytest.mark.parametrize("shape", [(150, 64, 88), *[(3000, 512, 4872)] * (DEVICE == "cuda")])
+def test_gating_takes_the_adapters_products(shape, activation, rank, lean, tile_tokens, adds_to_grad):
+    torch.manual_seed(0)
+    states, projections = draw(*shape[:2], dtype=HALF), frozen_mlp(*shape[1:], HALF, rank=rank)
+    mlp = GatedMLP(*projections, triton_gating(activation), HALF, adds_to_grad, lean, tile_tokens)
+    assert mlp.folds_adapters([each.to(HALF) for part in projections for each in part.parameters[2:]], HALF)
+    plain = partial(plain_mlp, states, projections, silu if activation == "silu" else partial(gelu, approximate="tanh"))
+    assert_as_exact_as_eager(partial(mlp, states), plain, states, projections, HALF)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+@pytest.mark.parametrize("shape", [(70, 64, 88), *[(2048, 4096, 14_336)] * (DEVICE == "cuda")])
+def test_folded_adapter_with_b_of_zero_changes_no_bit(shape):
+    torch.manual_seed(0)
+    states, gating = draw(*shape[:2], dtype=HALF), triton_gating("silu")
+    fresh = [each._replace(lora_b=torch.zeros_like(each.lora_b)) for each in frozen_mlp(*shape[1:], HALF)]
+    off = [each._replace(lora_a=None, lora_b=None) for each in fresh]
+    assert torch.equal(GatedMLP(*fresh, gating, HALF)(states), GatedMLP(*off, gating, HALF)(states.detach()))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_layers_that_share_an_input_sum_its_gradient(precision):
+    torch.manual_seed(0)
+    dtype, adapter_dtype, autocast = PRECISIONS[precision]
+    states = draw(2, 19, 64, dtype=dtype)
+    projections = [make_projection(64, width, dtype, adapter_dtype, lora=width > 16) for width in (88, 16, 24)]
+
+    def fused():
+        shared = SharedInput()
+        outputs = [linear(states, each, autocast, True, shared) for each in projections]
+        assert len({each.grad_fn.next_functions[0][0] for each in outputs}) == 1
+        return torch.cat([*outputs, states.to(outputs[0].dtype)], 2)
+
+    def plain(cast):
+        return torch.cat([*(plain_linear(states, each, cast) for each in projections), cast(states)], 2)
+
+    assert_as_exact_as_eager(fused, plain, states, projections, autocast)
+
+
+def test_input_that_was_written_to_is_cast_again():
+    states, projection, shared = draw(5, 64).detach(), make_projection(64, 88), SharedInput()
+    linear(states, projection, torch.bfloat16, True, shared)
+    again = linear(states.mul_(2), projection, torch.bfloat16, True, shared)
+    assert torch.equal(again, linear(states, projection, torch.bfloat16))
 
 
 def test_gradient_is_added_in_place_and_autograd_gets_nothing():

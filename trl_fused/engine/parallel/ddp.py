@@ -11,6 +11,16 @@ from trl_fused.engine.parallel.handing import empty_pass
 
 
 class DDP(Group):
+    def before_wrapping(self) -> None:
+        """Passes then add straight into DDP's buckets, which spares their memory and a copy each way."""
+        if self.accelerator.ddp_handler is not None:
+            self.accelerator.ddp_handler.gradient_as_bucket_view = True
+
+    @property
+    def moves_gradients(self) -> bool:
+        """DDP orders its buckets anew after the first step."""
+        return getattr(getattr(self.accelerator, "ddp_handler", None), "gradient_as_bucket_view", False)
+
     def called(self, model: nn.Module) -> nn.Module:
         if isinstance(model, DistributedDataParallel) and not (model.require_backward_grad_sync or model.static_graph):
             return model.module

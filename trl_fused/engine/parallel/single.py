@@ -83,6 +83,14 @@ class Single:
     def before_pass(self, model: nn.Module, last: bool, accumulates: bool) -> None:
         """`accumulates` says whether the step has several batches."""
 
+    def before_wrapping(self) -> None:
+        """Of a model whose steps will be in passes."""
+
+    @property
+    def moves_gradients(self) -> bool:
+        """Whether the first two reductions give `.grad` new places, for which graphs should wait."""
+        return False
+
     def begin_run(self) -> None:
         """The loop has wrapped the model, and taken no step."""
 

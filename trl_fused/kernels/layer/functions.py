@@ -40,7 +40,7 @@ class RMSNorm(torch.autograd.Function):
         ctx.parameter, ctx.adds_to_grad = weight, adds_to_grad
         dtype = states.dtype if rounds_last else torch.promote_types(states.dtype, weight.dtype)
         out = torch.empty_like(states, dtype=dtype)
-        _launch(kernels.norm, programs, states, weight, out, n, eps, **settings)
+        launch(kernels.norm, programs, states, weight, out, n, eps, **settings)
         return out
 
     @staticmethod
@@ -52,7 +52,7 @@ class RMSNorm(torch.autograd.Function):
         states_grad = torch.empty_like(states)
         sums = states.new_empty(programs, width, dtype=torch.float32) if trained else states_grad
         arguments = (grad.contiguous(), states, weight, states_grad, sums, states.numel() // width, ctx.eps)
-        _launch(kernels.norm_backward, programs, *arguments, TRAINED=trained, **ctx.settings)
+        launch(kernels.norm_backward, programs, *arguments, TRAINED=trained, **ctx.settings)
         weight_grad = ParameterGradient(ctx.parameter, ctx.adds_to_grad)
         if trained:
             weight_grad.add_rows(sums)
@@ -83,6 +83,8 @@ class Rotate(torch.autograd.Function):
 class TritonGating(Gating):
     """One launch in each direction."""
 
+    takes_adapters = True
+
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         out = torch.empty_like(gate)
         self._launch(kernels.gating, gate, up, out)
@@ -97,7 +99,7 @@ class TritonGating(Gating):
     def _launch(self, kernel: Any, *tensors: Tensor, **settings: Any) -> None:
         elements, width = tensors[0].numel(), tensors[0].shape[-1]
         settings |= {"WIDTH": width, "GELU": self.activation == "gelu_tanh", "BLOCK": _BLOCK}
-        _launch(kernel, -(-elements // _BLOCK), *tensors, elements // width, **settings)
+        launch(kernel, -(-elements // _BLOCK), *tensors, elements // width, **settings)
 
 
 class Gate(torch.autograd.Function):
@@ -120,7 +122,7 @@ class Gate(torch.autograd.Function):
 def add_rows(total: Tensor, rows: Tensor) -> None:
     """Adds the sum of contiguous `rows` [N, width] to `total` [width]. PyTorch takes several times as long."""
     (n, width), columns = rows.shape, 32 // rows.itemsize
-    _launch(kernels.add_rows, -(-width // columns), rows, total, n, WIDTH=width, ROWS=512, COLUMNS=columns, num_warps=8)
+    launch(kernels.add_rows, -(-width // columns), rows, total, n, WIDTH=width, ROWS=512, COLUMNS=columns, num_warps=8)
 
 
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, width: int, dtype: torch.dtype, transposed: bool) -> Tensor:
@@ -131,29 +133,29 @@ def _rotate(states: Tensor, cos: Tensor, sin: Tensor, width: int, dtype: torch.d
         states = states.clone(memory_format=torch.contiguous_format)
     out = torch.empty_like(states, dtype=dtype)
     strides = [stride // unit for each in (states, out) for stride in each.stride()[1:3]]
-    rest = _power_of_two(max(1, size - width))
+    rest = power_of_two(max(1, size - width))
     programs, tiles = _tiles(heads * tokens, width // 2, rest)
     shapes = {"UNIT": unit, "HEADS": heads, "SIZE": size, "HALF": width // 2, "ANGLES": cos.shape[2], "REST": rest}
     # PyTorch multiplies tensors of two different dtypes in float32.
     settings = {"ROUNDS": states.dtype == cos.dtype, "TRANSPOSED": transposed, **shapes, **tiles}
     tensors = (states, cos.contiguous(), sin.contiguous(), out)
-    _launch(kernels.rotate, programs, *tensors, heads * tokens, *strides, **settings)
+    launch(kernels.rotate, programs, *tensors, heads * tokens, *strides, **settings)
     return out
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
 def _tiles(n: int, width: int, widest: int = 1) -> tuple[int, dict[str, int]]:
     """The number of programs for `n` rows, and their shape. They may also hold a block that is `widest` wide."""
-    columns = _power_of_two(width)
+    columns = power_of_two(width)
     span = max(columns, widest)
     rows = max(1, _BLOCK // span)
     return -(-n // rows), {"ROWS": rows, "COLUMNS": columns, "num_warps": min(16, rows * span // 256)}
 
 
-def _launch(kernel: Any, programs: int, *args: Any, **settings: Any) -> None:
+def launch(kernel: Any, programs: int, *args: Any, **settings: Any) -> None:
     # Triton launches on the current device. Fusing a multiplication into an addition would skip its rounding.
     with torch.cuda.device(args[0].get_device()):
         kernel[(programs,)](*args, enable_fp_fusion=False, **settings)

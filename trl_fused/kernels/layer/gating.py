@@ -1,6 +1,7 @@
 """activation(gate) * up and its gradient in PyTorch: the plain twin of `functions.TritonGating`."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ class Gating:
     """Tensors are contiguous, and of one shape and dtype."""
 
     activation: str  # "silu" or "gelu_tanh"
+    takes_adapters: ClassVar[bool] = False  # whether `adapted.AdaptedGating` can stand in for it
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         return self._activate(gate).mul_(up)

@@ -32,6 +32,9 @@ class ParameterGradient:
         else:
             self._add(_add_product, left, right)
 
+    def add(self, term: Tensor) -> None:
+        self._add(Tensor.add_, term)
+
     def add_rows(self, rows: Tensor) -> None:
         """Adds the sum of `rows` [N, width] to the gradient of a vector."""
         self._add(_add_rows, rows)
@@ -45,7 +48,7 @@ class ParameterGradient:
         self.target.add_(self.total)
         return None
 
-    def _add(self, add: Callable[..., None], *tensors: Tensor) -> None:
+    def _add(self, add: Callable[..., object], *tensors: Tensor) -> None:
         # Tiles are summed in float32, so that a long row rounds no more often than a short one.
         if self.target is not None and (self.target.dtype == torch.float32 or not self.tiled):
             add(self.target, *tensors)

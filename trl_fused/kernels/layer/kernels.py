@@ -10,7 +10,7 @@ def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
+def rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
     return value.to(like.dtype.element_ty).to(tl.float32)
 
 
@@ -45,7 +45,7 @@ def norm(
     x = _load(states + place, inside)
     unit = x * _inverse_rms(x, eps, WIDTH)
     if not ROUNDS_LAST:
-        unit = _rounded(unit, states)
+        unit = rounded(unit, states)
     tl.store(out + place, unit * _gain(weight, columns, WIDTH, ADDS_ONE), inside)
 
 
@@ -79,7 +79,7 @@ def norm_backward(
         tl.store(states_grad + place, (unit_grad - unit * along) * scale, inside)
         if TRAINED:
             if not ROUNDS_LAST:
-                unit = _rounded(unit, states)
+                unit = rounded(unit, states)
             total += upstream * unit
     if TRAINED:
         tl.store(weight_grads + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0)[None, :], columns < WIDTH)
@@ -130,12 +130,12 @@ def rotate(
 @triton.jit
 def _sum(left: tl.tensor, right: tl.tensor, like: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
     if ROUNDS:
-        left, right = _rounded(left, like), _rounded(right, like)
+        left, right = rounded(left, like), rounded(right, like)
     return left + right
 
 
 @triton.jit
-def _opening(x: tl.tensor, GELU: tl.constexpr) -> tuple:
+def opening_of(x: tl.tensor, GELU: tl.constexpr) -> tuple:
     """Both activations are x * sigmoid(z). Returns sigmoid(z) and x * dz/dx."""
     z, stretch = x, x
     if GELU:
@@ -158,8 +158,8 @@ def gating(
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = place < tl.cast(n, tl.int64) * WIDTH
     x = _load(gate + place, inside)
-    opening, _ = _opening(x, GELU)
-    tl.store(out + place, _rounded(x * opening, gate) * _load(up + place, inside), inside)
+    opening, _ = opening_of(x, GELU)
+    tl.store(out + place, rounded(x * opening, gate) * _load(up + place, inside), inside)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -179,8 +179,8 @@ def gating_backward(
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = place < tl.cast(n, tl.int64) * WIDTH
     x, value, upstream = _load(gate + place, inside), _load(up + place, inside), _load(grad + place, inside)
-    opening, stretch = _opening(x, GELU)
-    activated = _rounded(x * opening, gate)
+    opening, stretch = opening_of(x, GELU)
+    activated = rounded(x * opening, gate)
     tl.store(gate_grad + place, upstream * value * (opening * (1.0 + stretch * (1.0 - opening))), inside)
     tl.store(up_grad + place, upstream * activated, inside)
     if PRODUCT:

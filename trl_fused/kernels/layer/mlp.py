@@ -1,7 +1,7 @@
 """down(activation(gate(x)) * up(x)) as one autograd function that works in tiles of tokens, on every device."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from trl_fused.compat.linears import Projection
 from trl_fused.kernels.layer.gating import Gating
+from trl_fused.kernels.layer.gradient import product
 from trl_fused.kernels.layer.projection import (
     Factors,
     Products,
@@ -20,7 +21,11 @@ from trl_fused.kernels.layer.projection import (
     is_trained,
 )
 
+if TYPE_CHECKING:
+    from trl_fused.kernels.layer.adapted import AdaptedGating
+
 _TILE_ELEMENTS = 2**26  # of a wide tensor
+_MOST_RANK = 64  # whose sums a program of the gating has registers for
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,16 @@ class GatedMLP:
     def projections(self) -> tuple[Projection, Projection, Projection]:
         return self.gate, self.up, self.down
 
+    def folds_adapters(self, factors: Factors, dtype: torch.dtype) -> bool:
+        """Whether the gating takes their products on the wide side. Gate and up are then kept without their terms."""
+        if not (self.gating.takes_adapters and dtype.itemsize == 2):
+            return False
+        if not all(each is not None and each.dtype == dtype for each in factors):
+            return False
+        ranks = {len(each) for each in factors[::2] if each is not None}
+        bases = (each for projection in self.projections for each in projection.parameters[:2] if each is not None)
+        return len(ranks) == 1 and ranks.pop() <= _MOST_RANK and not any(each.requires_grad for each in bases)
+
     def tiles(self, tensor: Tensor) -> tuple[Tensor, ...]:
         rows, size = as_rows(tensor), self.tile_tokens or max(1, _TILE_ELEMENTS // self.gate.width // 128) * 128
         return (rows,) if rows.shape[0] <= size else rows.split(size)
@@ -80,6 +95,7 @@ class _MLP(torch.autograd.Function):
             ctx.save_for_backward(states)
         else:
             factors = _cast_factors(mlp)
+            ctx.folded = mlp.folds_adapters(factors, states.dtype)
             kept = _forward(mlp, states, factors, out, keep=True)
             ctx.save_for_backward(states, *factors, *(each for tile in kept for each in tile))
         return out
@@ -92,14 +108,17 @@ class _MLP(torch.autograd.Function):
         tiles, grad_tiles = mlp.tiles(states.contiguous()), mlp.tiles(grad.contiguous())
         states_grad = grad.new_empty(states.shape) if ctx.needs_input_grad[0] else None
         targets = [None] * len(tiles) if states_grad is None else mlp.tiles(states_grad)
-        products = _products(mlp, _cast_factors(mlp) if mlp.lean else saved[:6], grad.dtype, len(tiles) > 1 or mlp.lean)
+        factors = _cast_factors(mlp) if mlp.lean else saved[:6]
+        products = _products(mlp, factors, grad.dtype, len(tiles) > 1 or mlp.lean)
+        folded = mlp.folds_adapters(factors, grad.dtype) if mlp.lean else ctx.folded
+        backward_tile = _backward_folded_tile if folded else _backward_tile
         gradients = [
             ProjectionGradients(projection, ctx.needs_input_grad[start : start + 4], mlp.adds_to_grad, len(tiles) > 1)
             for projection, start in zip(mlp.projections, (2, 6, 10), strict=True)
         ]
         for index, (tile, grad_tile, target) in enumerate(zip(tiles, grad_tiles, targets, strict=True)):
             kept = None if mlp.lean else _Activations(*saved[6 + 5 * index : 11 + 5 * index])
-            _backward_tile(mlp.gating, products, gradients, tile, kept, grad_tile, target)
+            backward_tile(mlp.gating, products, gradients, tile, kept, grad_tile, target)
         return states_grad, None, *(each for part in gradients for each in part.finish())
 
 
@@ -115,20 +134,31 @@ def _products(mlp: GatedMLP, factors: Factors, dtype: torch.dtype, reused: bool)
     return [Products(each, factors[2 * i : 2 * i + 2], dtype, reused) for i, each in enumerate(mlp.projections)]
 
 
-def _widen(products: list[Products], states: Tensor) -> _Activations:
+def _widen(products: list[Products], states: Tensor, folded: bool = False) -> _Activations:
     gate, up = (states.new_empty(states.shape[0], each.projection.width) for each in products[:2])
-    return _Activations(gate, up, products[0].forward(states, gate), products[1].forward(states, up))
+    if not folded:
+        return _Activations(gate, up, products[0].forward(states, gate), products[1].forward(states, up))
+    products[0].base(states, gate)
+    products[1].base(states, up)
+    return _Activations(gate, up, products[0].reduce(states), products[1].reduce(states))
+
+
+def _adapted(gating: Gating, products: list[Products], wide: _Activations) -> "AdaptedGating":
+    from trl_fused.kernels.layer.adapted import AdaptedGating
+
+    return AdaptedGating._make((gating.activation, *wide[:4], products[0].lora_b, products[1].lora_b))
 
 
 def _forward(mlp: GatedMLP, states: Tensor, factors: Factors, out: Tensor, keep: bool) -> list[_Activations]:
     tiles, kept = mlp.tiles(states), []
-    products = _products(mlp, factors, states.dtype, len(tiles) > 1)
+    products, folded = _products(mlp, factors, states.dtype, len(tiles) > 1), mlp.folds_adapters(factors, states.dtype)
     for tile, out_tile in zip(tiles, mlp.tiles(out.detach()), strict=True):
-        wide = _widen(products, tile)
-        down_reduced = products[2].forward(mlp.gating.forward(wide.gate, wide.up), out_tile)
+        wide = _widen(products, tile, folded)
+        gated = _adapted(mlp.gating, products, wide).forward() if folded else mlp.gating.forward(wide.gate, wide.up)
+        down_reduced = products[2].forward(gated, out_tile)
         if keep:
             kept.append(wide._replace(down_reduced=down_reduced))
-        del wide  # before the next tile's is allocated
+        del wide, gated  # before the next tile's are allocated
     return kept
 
 
@@ -145,11 +175,38 @@ def _backward_tile(
     down = gradients[2]
     wide_grad = gate.new_empty(gate.shape)  # of the product, and then of up
     down_reduced_grad = products[2].backward(grad, wide_grad)
-    product = torch.empty_like(wide_grad) if down.weight or down.lora_a or down.lora_b else None
-    gate_grad = gating.backward(wide_grad, gate.contiguous(), up.contiguous(), wide_grad, product)
-    if kept is None and product is not None and down.lora_b:
-        down_reduced = products[2].reduce(product)
-    down.add(grad, product, down_reduced, down_reduced_grad)
-    del gate, up, product
+    gated = torch.empty_like(wide_grad) if down.weight or down.lora_a or down.lora_b else None
+    gate_grad = gating.backward(wide_grad, gate.contiguous(), up.contiguous(), wide_grad, gated)
+    if kept is None and gated is not None and down.lora_b:
+        down_reduced = products[2].reduce(gated)
+    down.add(grad, gated, down_reduced, down_reduced_grad)
+    del gate, up, gated
     gradients[0].add(gate_grad, states, gate_reduced, products[0].backward(gate_grad, states_grad))
     gradients[1].add(wide_grad, states, up_reduced, products[1].backward(wide_grad, states_grad, add=True))
+
+
+def _backward_folded_tile(
+    gating: Gating,
+    products: list[Products],
+    gradients: list[ProjectionGradients],
+    states: Tensor,
+    kept: _Activations | None,
+    grad: Tensor,
+    states_grad: Tensor | None,
+) -> None:
+    wide = kept or _widen(products, states, folded=True)
+    gated, down = _adapted(gating, products, wide), products[2]
+    down_reduced = down.reduce(gated.forward()) if kept is None else kept.down_reduced
+    up_grad, down_reduced_grad = product(grad, down.weight()), down.backward(grad, None)
+    assert down_reduced is not None and down_reduced_grad is not None and down.lora_a is not None
+    gate_grad, *sums = gated.backward(up_grad, down_reduced_grad, down.lora_a)
+    del wide, gated
+    for gradient, term in zip((gradients[0].lora_b, gradients[1].lora_b, gradients[2].lora_a), sums, strict=True):
+        if gradient:
+            gradient.add(term)
+    if gradients[2].lora_b:
+        gradients[2].lora_b.add_product(grad.t(), down_reduced)
+    for index, wide_grad in enumerate((gate_grad, up_grad)):
+        reduced_grad = products[index].backward(wide_grad, states_grad, add=index > 0)
+        if (gradient := gradients[index].lora_a) and reduced_grad is not None:
+            gradient.add_product(reduced_grad.t(), states)

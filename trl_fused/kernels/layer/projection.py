@@ -35,10 +35,7 @@ def check_unedited(before: list[int], *projections: Projection) -> None:
 
 
 class Products:
-    """Lasts for one forward or one backward call. If `reused`, it casts or dequantizes the weight only once.
-
-    The adapter's term is written first and the large product adds to it, so no pass over the output sums the two.
-    """
+    """Lasts for one forward or one backward call. If `reused`, it casts or dequantizes the weight only once."""
 
     def __init__(self, projection: Projection, factors: Factors, dtype: torch.dtype, reused: bool = False) -> None:
         self.projection, self.dtype, self.reused = projection, dtype, reused
@@ -53,20 +50,20 @@ class Products:
 
     def forward(self, states: Tensor, out: Tensor) -> Tensor | None:
         """Fills `out` [N, out] from `states` [N, in], and returns `reduce(states)`."""
-        weight, bias, reduced = self.weight().t(), self.projection.bias, self.reduce(states)
-        bias = None if bias is None else self.projection.cast(bias, self.dtype)
-        if not self.projection.adapted:
-            _write(out, states, weight, bias)
-            return None
+        # The same product whether the adapter is on or off, so a reference ties with B = 0.
+        self.base(states, out)
+        reduced = self.reduce(states)
         if reduced is not None and self.lora_b is not None:
-            _write(out, reduced, self.lora_b.t(), bias)
-        # cuBLAS picks its kernel by beta too. An adapter that is off takes the same one, and so ties with B = 0.
-        elif bias is None:
-            out.zero_()
-        else:
-            out.copy_(bias)
-        out.addmm_(states, weight)
+            _add(out, reduced, self.lora_b.t())
         return reduced
+
+    def base(self, states: Tensor, out: Tensor) -> None:
+        """Without the adapter."""
+        weight, bias = self.weight().t(), self.projection.bias
+        if bias is None:
+            out.addmm_(states, weight, beta=0)
+        else:
+            torch.addmm(self.projection.cast(bias, self.dtype), states, weight, out=out)
 
     def backward(self, grad: Tensor, states_grad: Tensor | None, add: bool = False) -> Tensor | None:
         """Fills `states_grad` [N, in], or adds to it. Returns the gradient of states A^T, [N, rank]."""
@@ -76,12 +73,8 @@ class Products:
         if states_grad is None:
             return reduced_grad
         if reduced_grad is not None and self.lora_a is not None:
-            if not add:
-                _write(states_grad, reduced_grad, self.lora_a, None)
-            elif reduced_grad.dtype == self.dtype:
-                states_grad.addmm_(reduced_grad, self.lora_a)
-            else:
-                states_grad.add_(product(reduced_grad, self.lora_a))
+            # First, so that the large product reads it on its way.
+            (_add if add else _write)(states_grad, reduced_grad, self.lora_a)
             add = True
         states_grad.addmm_(grad, self.weight(), beta=int(add))
         return reduced_grad
@@ -129,11 +122,9 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.view(-1, tensor.shape[-1])
 
 
-def _write(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
-    if left.dtype != out.dtype:
-        term = product(left, right)
-        out.copy_(term if bias is None else term.add_(bias))
-    elif bias is None:
-        out.addmm_(left, right, beta=0)
-    else:
-        torch.addmm(bias, left, right, out=out)
+def _write(out: Tensor, left: Tensor, right: Tensor) -> None:
+    out.addmm_(left, right, beta=0) if left.dtype == out.dtype else out.copy_(product(left, right))
+
+
+def _add(out: Tensor, left: Tensor, right: Tensor) -> None:
+    out.addmm_(left, right) if left.dtype == out.dtype else out.add_(product(left, right))

@@ -11,7 +11,7 @@ from trl_fused.compat.devices import runs_triton
 from trl_fused.kernels.update.low_bits import joined, split_into
 
 _BLOCK = 2048
-_CPU_PIECE, _PIECE = 2**16, 2**22  # in PyTorch: what stays in a CPU's cache, and what is worth a launch
+_CPU_PIECE, _PIECE = 2**16, 2**24  # in PyTorch: what stays in a CPU's cache, and what is worth a launch
 
 
 class Slots(NamedTuple):
@@ -38,34 +38,55 @@ class Rates(NamedTuple):
         return Rates(1 - lr * weight_decay, first, second, lr / (1 - first**step), (1 - second**step) ** -0.5, eps)
 
 
-def adamw(weights: Sequence[Slots], rates: Rates) -> None:
-    """All on one device and in one dtype."""
-    together, launches = [], runs_triton(weights[0].weight.device)
+def adamw(weights: Sequence[Slots], rates: Rates, factor: Tensor | None = None) -> None:
+    """All on one device and in one dtype. The gradients are read as if they had been multiplied by `factor`."""
+    together, others, launches = list[Slots](), list[Slots](), runs_triton(weights[0].weight.device)
     for slots in weights:
-        if launches and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in slots):
-            together.append(slots)
-        else:
-            in_pieces(slots, rates)
+        fits = launches and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in slots)
+        (together if fits else others).append(slots)
+    in_pieces(others, rates, factor)
     if together:
-        in_one_launch(together, rates)
+        in_one_launch(together, rates, factor)
 
 
-def in_pieces(slots: Slots, rates: Rates) -> None:
-    if all(each.is_contiguous() for each in slots):
+def in_pieces(weights: Sequence[Slots], rates: Rates, factor: Tensor | None = None) -> None:
+    """Large weights are cut, and small ones joined."""
+    waiting: list[Slots] = []
+    for slots in weights:
         size = _CPU_PIECE if slots.weight.is_cpu else _PIECE
-        pieces = [Slots(*each) for each in zip(*(each.view(-1).split(size) for each in slots), strict=True)]
-    else:
-        pieces = [slots]
-    for weight, grad, low, mean, square in pieces:
-        whole, grad = joined(weight, low), grad.float()
-        exact_mean = mean.float().lerp_(grad, 1 - rates.beta1)
-        square.mul_(rates.beta2).addcmul_(grad, grad, value=1 - rates.beta2)
-        root = square.sqrt().mul_(rates.correction).add_(rates.eps)
-        split_into(weight, low, whole.mul_(rates.decay).addcdiv_(exact_mean, root, value=-rates.size))
-        mean.copy_(exact_mean)
+        if not all(each.is_contiguous() for each in slots):
+            _update(slots, rates, factor)
+            continue
+        for piece in map(Slots._make, zip(*(each.view(-1).split(size) for each in slots), strict=True)):
+            if sum(len(each.weight) for each in (*waiting, piece)) > size:
+                _update_together(waiting, rates, factor)
+                waiting = []
+            waiting.append(piece)
+    _update_together(waiting, rates, factor)
 
 
-def in_one_launch(weights: Sequence[Slots], rates: Rates) -> None:
+def _update_together(pieces: list[Slots], rates: Rates, factor: Tensor | None) -> None:
+    if len(pieces) < 2:
+        for piece in pieces:
+            _update(piece, rates, factor)
+        return
+    whole, sizes = Slots._make(map(torch.cat, zip(*pieces, strict=True))), [len(each.weight) for each in pieces]
+    _update(whole, rates, factor)
+    for name in ("weight", "low", "mean", "square"):
+        torch._foreach_copy_([getattr(each, name) for each in pieces], getattr(whole, name).split(sizes))
+
+
+def _update(slots: Slots, rates: Rates, factor: Tensor | None) -> None:
+    weight, grad, low, mean, square = slots
+    whole, grad = joined(weight, low), (grad if factor is None else grad * factor).float()
+    exact_mean = mean.float().lerp_(grad, 1 - rates.beta1)
+    square.mul_(rates.beta2).addcmul_(grad, grad, value=1 - rates.beta2)
+    root = square.sqrt().mul_(rates.correction).add_(rates.eps)
+    split_into(weight, low, whole.mul_(rates.decay).addcdiv_(exact_mean, root, value=-rates.size))
+    mean.copy_(exact_mean)
+
+
+def in_one_launch(weights: Sequence[Slots], rates: Rates, factor: Tensor | None = None) -> None:
     from trl_fused.kernels.update.kernel import adamw_blocks
 
     device, sizes = weights[0].weight.device, tuple(each.weight.numel() for each in weights)
@@ -74,8 +95,9 @@ def in_one_launch(weights: Sequence[Slots], rates: Rates) -> None:
     blocks, is_bf16 = _blocks(sizes, device), weights[0].weight.dtype == torch.bfloat16
     # The complements are taken here, in float64.
     numbers = (rates.decay, 1 - rates.beta1, rates.beta2, 1 - rates.beta2, *rates[3:])
+    factor = torch.ones((), device=device) if factor is None else factor.float()
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        adamw_blocks[(len(blocks),)](table, blocks, *map(float, numbers), is_bf16, _BLOCK, num_warps=8)
+        adamw_blocks[(len(blocks),)](table, blocks, factor, *map(float, numbers), is_bf16, _BLOCK, num_warps=8)
 
 
 @lru_cache(maxsize=16)

@@ -33,6 +33,7 @@ def _update(
     row: tl.tensor,
     places: tl.tensor,
     mask: tl.tensor,
+    factor: tl.tensor,
     decay: float,
     mean_share: float,
     beta2: float,
@@ -45,6 +46,7 @@ def _update(
     weights, lows = _address(row, 0, tl.int16) + places, _address(row, 2, tl.int16) + places
     means, squares = _address(row, 3, tl.int16) + places, _address(row, 4, tl.float32) + places
     grad = _widened(tl.load(_address(row, 1, tl.int16) + places, mask), BF16)
+    grad = _widened(_rounded(grad * tl.load(factor), BF16), BF16)
     weight, low = _widened(tl.load(weights, mask), BF16), tl.load(lows, mask).to(tl.int32)
     mean, square = _widened(tl.load(means, mask), True), tl.load(squares, mask)
     low = tl.where(weight == 0, tl.maximum(low, 0), low)
@@ -64,6 +66,7 @@ def _update(
 def adamw_blocks(
     table: tl.tensor,
     blocks: tl.tensor,
+    factor: tl.tensor,
     decay: float,
     mean_share: float,
     beta2: float,
@@ -81,6 +84,8 @@ def adamw_blocks(
     # A mask of unknown length would keep the loads from being vectors.
     if start + BLOCK <= count:
         every = tl.full((BLOCK,), 1, tl.int1)
-        _update(row, places, every, decay, mean_share, beta2, square_share, size, correction, eps, BF16)
+        _update(row, places, every, factor, decay, mean_share, beta2, square_share, size, correction, eps, BF16)
     else:
-        _update(row, places, places < count, decay, mean_share, beta2, square_share, size, correction, eps, BF16)
+        _update(
+            row, places, places < count, factor, decay, mean_share, beta2, square_share, size, correction, eps, BF16
+        )

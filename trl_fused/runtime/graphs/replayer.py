@@ -39,6 +39,11 @@ class Replayer:
     def drop(self) -> None:
         self.graphs = self.gradients = None
 
+    def follow_gradients(self) -> None:
+        """To where a reduction has put them, unless graphs hold their addresses."""
+        if self.graphs is None and self.gradients is not None:
+            self.gradients = GradientBuffers(self._model, self._differentiable)
+
     @contextmanager
     def step(self, sizes: tuple[int, ...], mixer: Mixer) -> Iterator[None]:
         """Graphs are captured once `sizes` are given and an earlier step has shown which gradients there are."""

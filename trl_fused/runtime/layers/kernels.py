@@ -5,7 +5,7 @@ Whatever a function doesn't fit goes to the model's own code.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -30,6 +30,7 @@ from trl_fused.kernels.layer.gating import Gating
 from trl_fused.kernels.layer.linear import linear
 from trl_fused.kernels.layer.mlp import GatedMLP
 from trl_fused.kernels.layer.projection import is_trained
+from trl_fused.kernels.layer.shared_input import SharedInput
 from trl_fused.model import layer_parts
 from trl_fused.model.layer_parts import Candidates, NormForm
 from trl_fused.model.tokenwise import is_tokenwise
@@ -57,8 +58,10 @@ def layer_kernels(
     """
     if tile_tokens is not None and tile_tokens < 1:
         raise ValueError(f"tile_tokens is {tile_tokens}. It must be at least 1, or None.")
-    with patched(_Forwards(parts, adds_to_grad, lean, tile_tokens, cast).patches()):
+    forwards = _Forwards(parts, adds_to_grad, lean, tile_tokens, cast)
+    with patched(forwards.patches()):
         yield
+    forwards.shared.forget()
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class _Forwards:
     lean: bool
     tile_tokens: int | None
     cast: Cast
+    shared: SharedInput = field(default_factory=SharedInput)
 
     @property
     def has_casts(self) -> bool:
@@ -118,10 +122,11 @@ class _Forwards:
         if projection and (projection.adapted or self.has_casts or torch.is_grad_enabled() and is_trained(projection)):
             states, autocast = args[0], autocast_dtype(args[0].device)
             if dtype := _output_dtype(projection, states, autocast):
-                return linear(states, projection, autocast, self.adds_to_grad).to(dtype)
+                return linear(states, projection, autocast, self.adds_to_grad, self.shared).to(dtype)
         return type(module).forward(module, *args, **kwargs)
 
     def gated_mlp(self, mlp: nn.Module, activation: str, /, *args: Any, **kwargs: Any) -> Tensor:
+        self.shared.forget()
         if len(args) != 1 or kwargs or not _fit(states := args[0]):
             return type(mlp).forward(mlp, *args, **kwargs)
         modules, autocast = map(children_of(mlp).get, layer_parts.PROJECTIONS), autocast_dtype(states.device)
