@@ -14,6 +14,8 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from trl_fused import DPOTrainer, Engine
+from trl_fused.compat import devices
+from trl_fused.compat.rehearsal import is_rehearsal
 from trl_fused.engine import scorer
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan import planner
@@ -399,3 +401,19 @@ def test_engine_replays_graphs_in_a_loop_of_ones_own(bench):
 
     bench.assert_same(run(), run(use_fused_loss=False))
     assert bench.replays > 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
+def test_every_kernel_of_a_run_is_compiled_in_the_rehearsal(lora, tmp_path, monkeypatch):
+    import triton
+
+    met = []
+    assert devices.runs_triton(torch.device("cuda", 0))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: met.append((fn.name, is_rehearsal())))
+    # No other test has these sizes, so nothing is in the process's cache.
+    policy = tiny.model(hidden_size=192 + 128 * lora, intermediate_size=416, num_attention_heads=2, head_dim=32)
+    arguments = dict(peft_config=LoraConfig(r=8, target_modules="all-linear")) if lora else None
+    settings = dict(use_cpu=False, bf16=True, optim="adamw_torch_fused", max_steps=6)
+    tiny.trainer("DPO", "fused", tmp_path, policy.bfloat16(), None, arguments, **settings).train()
+    assert len(met) > 8 and [name for name, rehearsed in met if not rehearsed] == []
