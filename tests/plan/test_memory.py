@@ -1,8 +1,11 @@
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trl_fused.plan import sizing
+from trl_fused.plan.facts import Workload
 from trl_fused.plan.memory import Budget, Footprint, MemoryOptions
 
 GIB = 2**30
@@ -29,3 +32,13 @@ def test_saving_keeps_to_its_bounds_and_does_no_more_than_it_must(tokens, gib, h
     assert saving.offloaded * budget.pinned(tokens, saving) <= budget.host
     assert budget.fits(tokens, saving) or saving.recomputed == permitted
     assert saving.recomputed == 0 or not budget.fits(tokens, MemoryOptions(saving.recomputed - 1))
+
+
+@pytest.mark.parametrize(
+    ("kib_a_token", "step", "longest", "expected"),
+    [(800, 6000, 1900, 4096), (800, 4000, 1024, 2048), (1600, 6000, 1900, 2624), (3700, 6000, 1900, 2048)]
+    + [(3700, 4000, 1024, 1792), (800, 6000, 5000, 5008)],
+)
+def test_passes_from_graphs_are_sized_by_their_activations(kib_a_token, step, longest, expected):
+    footprint, workload = Footprint(1, 0, 0, 0, 0, 1024 * kib_a_token), Workload(100, step, longest)
+    assert sizing._wanted_from_graphs(workload, footprint) == expected

@@ -3,6 +3,7 @@
 import warnings
 from functools import partial
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,14 +18,18 @@ from trl_fused import DPOTrainer, Engine
 from trl_fused.compat import devices
 from trl_fused.compat.rehearsal import is_rehearsal
 from trl_fused.engine import scorer
+from trl_fused.kernels.attention import dispatch as attention_dispatch
+from trl_fused.kernels.head import function as head_function
+from trl_fused.kernels.layer import without_kernels
 from trl_fused.model.anatomy import Anatomy
-from trl_fused.plan import planner
+from trl_fused.plan import planner, rules
 from trl_fused.plan.facts import Facts, Findings, SetUp, Workload
 from trl_fused.plan.request import Request
 from trl_fused.runtime.graphs import decoder as graphs
 from trl_fused.runtime.graphs import head as head_graphs
 from trl_fused.runtime.heads.tap import FusedHead
-from trl_fused.runtime.layers import compiler
+from trl_fused.runtime.layers import attention, batched, compiler
+from trl_fused.runtime.layers import kernels as layer_kernels
 
 
 def lora(**settings):
@@ -75,6 +80,32 @@ def with_tied_head_and_window():
 )
 def test_graphs_give_the_unfused_run(bench, method, make, settings):
     bench.compare(method, dict(fused_cuda_graphs=True), make, **settings)
+
+
+@pytest.fixture
+def without_our_kernels(bench, monkeypatch):
+    for module in (attention_dispatch, head_function, layer_kernels):
+        monkeypatch.setattr(module, "runs_triton", lambda device: False)
+    monkeypatch.setattr(attention, "has_kernel", lambda query, value: False)
+    monkeypatch.setattr(without_kernels, "suits", lambda device: True)
+    if not bench.gpu:
+        monkeypatch.setattr(batched, "can_attend_in_row", lambda *parts: True)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"), [(with_tied_head_and_window, {}), (with_lora, dict(fused_activation_mib=0.25))]
+)
+def test_graphs_without_our_kernels_give_the_unfused_run(bench, without_our_kernels, make, settings):
+    trainer = bench.trainer("DPO", "fused", fused_cuda_graphs=True, **make(), **settings)
+    with mock.patch.object(batched, "attend_in_row", wraps=batched.attend_in_row) as in_row:
+        actual = tiny.outcome(trainer)
+    assert trainer.plan.cuda_graphs and bench.replays > 4 and in_row.called
+    bench.assert_same(actual, tiny.outcome(bench.trainer("DPO", "unfused", **make())))
+
+
+def test_long_rows_get_no_graphs_without_our_kernels(bench, without_our_kernels, monkeypatch):
+    monkeypatch.setattr(rules, "_MOST_UNDER_A_MASK", 32)
+    assert "needs the attention kernel" in bench.trainer("DPO", "fused").plan.reasons["cuda_graphs"]
 
 
 @pytest.mark.parametrize("trained", [True, False])

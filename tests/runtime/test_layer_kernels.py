@@ -6,6 +6,7 @@ from collections import Counter
 from functools import cache, partial
 from importlib import import_module
 from types import MethodType
+from unittest import mock
 
 import architectures
 import pytest
@@ -21,6 +22,7 @@ from transformers.models.llama import modeling_llama
 from tests.kernels.conftest import fresh_buffers_hold_nan  # noqa: F401
 from trl_fused import concatenated_forward
 from trl_fused.kernels.layer import mlp as fused_mlp
+from trl_fused.kernels.layer import without_kernels
 from trl_fused.model import layer_parts
 from trl_fused.model.tokenwise import is_tokenwise
 from trl_fused.runtime.layers import kernels as layer_kernels
@@ -174,6 +176,23 @@ def calls(monkeypatch):
 @pytest.fixture
 def triton(monkeypatch):
     monkeypatch.setattr(layer_kernels, "runs_triton", lambda device: device.type == DEVICE)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "olmo2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gpu_without_our_kernels_gets_the_layers_numbers_in_fewer_operations(kind, dtype, monkeypatch):
+    monkeypatch.setattr(layer_kernels, "runs_triton", lambda device: False)
+    monkeypatch.setattr(without_kernels, "suits", lambda device: True)
+    bench, truth = Bench(kind, dtype=dtype), Bench(kind).run(fused=False)
+    with (
+        mock.patch.object(without_kernels, "norm", wraps=without_kernels.norm) as norms,
+        mock.patch.object(without_kernels, "rotate", wraps=without_kernels.rotate) as rotations,
+    ):
+        ours, own = bench.run(), bench.run(fused=False)
+    assert norms.call_count >= 8 and rotations.call_count == 2
+    for name, each in truth.items():
+        assert ours[name].dtype == own[name].dtype
+        assert (ours[name] - each).norm() <= 2 * (own[name] - each).norm() + 2e-5 * each.norm(), name
 
 
 def per_pass(calls, *names):

@@ -9,21 +9,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import trl_fused
 from trl_fused.compat import devices
 from trl_fused.compat.scaler import unscale_any_gradients
-from trl_fused.runtime.layers import attention, batched
+from trl_fused.kernels.layer import without_kernels
+from trl_fused.runtime.layers import attention, batched, kernels
 
 
 @pytest.fixture
 def calls(monkeypatch):
     own, made = batched.scaled_dot_product_attention, []
     monkeypatch.setattr(attention, "_takes_batches", lambda query, value: True)
+    monkeypatch.setattr(without_kernels, "suits", lambda device: True)
+    monkeypatch.setattr(kernels, "runs_triton", lambda device: False)
     monkeypatch.setattr(batched, "scaled_dot_product_attention", lambda *a, **k: made.append(1) or own(*a, **k))
     return made
 
 
 @pytest.mark.parametrize("most", [64, batched.MOST_TOKENS])
-@pytest.mark.parametrize(("kind", "settings"), [("qwen2", dict(num_key_value_heads=2)), ("gemma3_text", {})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("qwen2", dict(num_key_value_heads=2)), ("gemma3_text", {}), ("olmo2", {})]
+)
 def test_batched_attention_is_the_models_own(kind, settings, most, calls, monkeypatch):
     monkeypatch.setattr(batched, "MOST_TOKENS", most)
+    monkeypatch.setattr(batched, "_MOST_KEPT", most / 1000)
     assert architectures.compare(architectures.build(kind, **settings)).packing and calls
 
 

@@ -108,11 +108,11 @@ class Traffic(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def traffic(engine, folder, path, accumulation, **settings):
+def traffic(engine, folder, path, accumulation, arguments=None, **settings):
     """Each batch has more than a pass's usual tokens."""
     rows = tiny.pairs(32 * accumulation, longest=30)
     trainer = built(
-        engine, folder, "DPO", path, rows, gradient_accumulation_steps=accumulation, max_steps=2, **settings
+        engine, folder, "DPO", path, rows, arguments, gradient_accumulation_steps=accumulation, max_steps=2, **settings
     )
     with mock.patch.multiple(sizing, _HIDES_THE_HOST=64, _FILLS_THE_GPU=64), Traffic(trainer) as counting:
         trainer.train()
@@ -299,6 +299,9 @@ def trials(engine, folder):
         for path in ("stock", "fused")[("lockstep" in engine) :]
         for accumulation in (1, 2)
     }
+    if engine == "fsdp2 lockstep":
+        for path in ("stock", "fused"):
+            results["LoRA's traffic", path] = traffic(engine, folder, path, 1, dict(peft_config=LoraConfig(r=4)))
     if "lockstep" in engine:
         results["traffic in small passes"] = traffic(engine, folder, "fused", 1, fused_activation_mib=0.15)
         results["recomputed"] = recomputed_layers(engine, folder)

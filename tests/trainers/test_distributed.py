@@ -12,6 +12,8 @@ import tiny
 import torch
 from trainers import processes, sharding
 
+from trl_fused.compat.sharding import overflow_found_at_once
+
 pytestmark = pytest.mark.xdist_group("distributed")
 FSDP2 = ("fsdp2", "fsdp2 in lockstep")
 ZERO = ("zero1", "zero2", "zero2 in lockstep", "zero3", "zero3 in lockstep")
@@ -162,6 +164,11 @@ def test_no_more_bytes_are_gathered_or_reduced_than_by_stock(engine, accumulatio
         assert [ours["gathered"], ours["reduced"]] == pytest.approx([ours["weights"]] * 2, rel=0.05)
 
 
+def test_frozen_weights_are_gathered_no_more_often_than_by_stock(launched):
+    ours, stock = (launched("fsdp2 lockstep")["fsdp2 lockstep", "LoRA's traffic", path] for path in ("fused", "stock"))
+    assert 0 < ours["gathered"] <= stock["gathered"]
+
+
 @pytest.mark.parametrize("engine", IN_LOCKSTEP)
 def test_a_pass_in_lockstep_exchanges_no_objects(engine, launched):
     one, many = (launched(engine)[engine, *key] for key in (("traffic", "fused", 1), ["traffic in small passes"]))
@@ -209,3 +216,13 @@ def test_several_processes_go_on_at_the_next_row_with_another_batch_size(launche
 
 def test_dispatching_batches_to_several_processes_is_refused(launched):
     assert "Leave it out of accelerator_config" in launched("ddp")["dispatching"]
+
+
+@pytest.mark.parametrize("worst", [3.0, torch.inf, torch.nan])
+def test_overflow_is_found_as_deepspeed_finds_it(worst):
+    zero = pytest.importorskip("deepspeed.runtime.zero.stage_1_and_2").DeepSpeedZeroOptimizer
+    optimizer = object.__new__(zero)
+    grads = {0: [torch.ones(3).half(), None], 1: [torch.tensor([6e4, 6e4, worst]).half()]}
+    vars(optimizer).update(averaged_gradients=grads, bit16_groups=[[], []])
+    ((_, name, ours),) = overflow_found_at_once(optimizer)
+    assert ours().tolist() == getattr(optimizer, name)().tolist() == [worst != 3.0]

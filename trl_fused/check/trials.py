@@ -26,6 +26,7 @@ from trl_fused.compat.devices import (
     set_random_state,
     uses_tf32,
     without_cudnn_attention,
+    without_onednn,
 )
 from trl_fused.compat.patching import in_mode, patched, sync_mode, without_gradients
 from trl_fused.compat.peft import no_repacking
@@ -109,6 +110,7 @@ def check(
             if obstacle is None:
                 lacks, waits = bool(agree(trials.audit.lacks_kernel)), bool(agree(waits))
                 found = replace(found, lacks_attention_kernel=lacks, waits_for_device=waits, unfolds=mixer.unfolds)
+                found = replace(found, attention_needs_segments=bool(agree(trials.audit.needs_segments)))
                 return Checked(replace(found, packing_obstacle=None), kind, trials.audit.output_bytes, mixer)
             found = replace(found, packing_obstacle=obstacle)
         found = replace(found, head_obstacle=attempt(partial(trials.check_padded, head))[1])
@@ -250,7 +252,9 @@ class _Trials:
         def poison(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
             return output.masked_fill(poisoned[:, None].to(output.device), torch.nan)
 
-        with self.anatomy.model.get_input_embeddings().register_forward_hook(poison):
+        # On some processors, oneDNN's half-precision products spread a NaN to the row before.
+        rows_apart = nullcontext if self.exact or self.device.type != "cpu" else without_onednn
+        with rows_apart(), self.anatomy.model.get_input_embeddings().register_forward_hook(poison):
             try:
                 logps = _score(self.model, head, apart, options, self.audit)
             except (TypeError, AttributeError) as error:
@@ -265,7 +269,7 @@ class _Trials:
             raise Obstacle("its packed log-probs differ from its padded ones")
 
         moved = self._with_tree(replace(packing.tree, position_ids=packing.tree.position_ids // 2))
-        with warnings.catch_warnings(record=True) as caught:
+        with rows_apart(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with sync_mode("warn") if self.device.type == "cuda" else nullcontext():
                 other = _score(self.model, head, moved, options)

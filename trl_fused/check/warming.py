@@ -53,8 +53,9 @@ def warm_kernels(
     jobs += [
         partial(_update, dtype, targets.device) for dtype in {each.dtype for each in trained} if dtype.itemsize == 2
     ]
+    jobs.append(partial(Checksum(targets.device), [targets.new_zeros(2)]))
     with rehearsal():
-        for job in (*jobs, partial(Checksum(targets.device), [targets.new_zeros(2)])):
+        for job in jobs:
             with suppress(Exception):  # The check meets it again, and names it.
                 job()
     for each in trained:

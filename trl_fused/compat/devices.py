@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.util import find_spec
 
@@ -76,6 +76,10 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         backends.enable_cudnn_sdp(before)
+
+
+def without_onednn() -> AbstractContextManager[None]:
+    return torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
 
 
 @cache

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_fused.compat.modules import home_of, hook_tables
+from trl_fused.compat.patching import Patch
 
 ENGINES = ("torch.distributed.fsdp.", "deepspeed.")
 
@@ -27,6 +28,18 @@ def gradient_itemsize(model: nn.Module) -> int | None:
     policy = fsdp_state(model)._mp_policy
     dtype = policy.reduce_dtype or policy.param_dtype
     return None if dtype is None else dtype.itemsize
+
+
+def overflow_found_at_once(optimizer: Any) -> list[Patch]:
+    """ZeRO 1 and 2 take some ten launches for each gradient, and a small model's step then waits for the host."""
+
+    def has_overflow() -> Tensor:
+        groups = (optimizer.averaged_gradients[index] for index in range(len(optimizer.bit16_groups)))
+        grads = [each for group in groups for each in group if each is not None]
+        return ~torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).isfinite().all(0, keepdim=True)
+
+    name = "has_overflow_partitioned_grads_serial"
+    return [(optimizer, name, has_overflow)] * all(hasattr(optimizer, each) for each in (name, "bit16_groups"))
 
 
 def engine_hook_tables(model: nn.Module) -> list[dict[int, Any]]:

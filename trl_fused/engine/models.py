@@ -146,6 +146,8 @@ class PlannedModels:
         set_up, policy = self.set_up, self.policy
         if not (set_up.takes_steps and policy.plan.fused_head) or policy.checked.findings.footprint is not None:
             return
+        if isinstance(self.run.parallel, Sharded):
+            self.run.parallel.prepare(policy.anatomy)
         unknowable = set_up.offloading or set_up.gradient_hooks or set_up.static_graph or set_up.reentrant_routers
         if not (unknowable or set_up.images and not policy.plan.packing):
             policy.measure(model, backward)

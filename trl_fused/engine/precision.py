@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from trl_fused.compat.modules import contents_swapped, edits_of
 from trl_fused.compat.patching import hidden_gradients, keep_last
 from trl_fused.kernels.checksum.api import Checksum
+from trl_fused.kernels.parts import up_to
 from trl_fused.kernels.update.adamw import Rates, Slots, adamw
 from trl_fused.kernels.update.low_bits import joined, split_into
 
@@ -153,7 +154,7 @@ class SmallUpdates:
             optimizer.check_overrides()  # bitsandbytes finds the embeddings, which keep 32 bits, by their identity.
         step = type(optimizer).step.__wrapped__  # without its hooks
         everything = [each for group in optimizer.param_groups for each in group["params"]]
-        for part in _parts(weights):
+        for part in up_to(_AT_A_TIME, weights, Tensor.numel):
             with self._twins(part), hidden_gradients(everything):
                 step(optimizer)
 
@@ -242,16 +243,3 @@ def _has_copies(wrapper: Any, weights: set[Tensor]) -> bool:
 
 def _is_half(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.dtype in HALF
-
-
-def _parts(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    part: list[Tensor] = []
-    size = 0
-    for weight in weights:
-        if part and size + weight.numel() > _AT_A_TIME:
-            yield part
-            part, size = [], 0
-        part.append(weight)
-        size += weight.numel()
-    if part:
-        yield part

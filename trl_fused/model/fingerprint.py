@@ -94,7 +94,8 @@ class Fingerprint:
 
     def let_go(self) -> None:
         """Of weights that the model may no longer have. Only `description` still serves."""
-        self._values, self._parameters, self._loose = [], [], []
+        for held in (self._values, self._parameters, self._loose):
+            held.clear()
 
     def _is_untouched(self) -> bool:
         """Runs no Python for each module."""

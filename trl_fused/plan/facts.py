@@ -76,6 +76,7 @@ class Findings:
     noisy: bool = False
     draws_numbers: bool = False  # with or without an effect
     lacks_attention_kernel: bool = False
+    attention_needs_segments: bool = False  # as PyTorch's own can't take the row under a mask either
     waits_for_device: bool = False
     unfolds: bool = False  # the tree, for its recurrent mixers
     footprint: Footprint | None = None

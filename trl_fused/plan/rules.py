@@ -11,6 +11,8 @@ from trl_fused.plan.facts import Facts
 HEAD, PACKING, PASSES, GRAPHS, COMPILE = "fused_head", "packing", "passes", "cuda_graphs", "compile"
 NEEDS = {PACKING: HEAD, PASSES: HEAD, GRAPHS: PACKING, COMPILE: PACKING}
 HOOKED = "hooks on its modules must run in every pass"
+_NEEDS_KERNEL = "needs the attention kernel: Triton, an Ampere GPU or later, and heads of at most 256"
+_MOST_UNDER_A_MASK = 3072  # tokens of a pass. Attention's cost for each of them grows with it.
 
 
 class Rule(NamedTuple):
@@ -54,6 +56,15 @@ def _normalizes_over_images(facts: Facts) -> bool:
 def _images_stay_padded(facts: Facts) -> bool:
     ruled_out = (rule.holds(facts) for rule in RULES if PACKING in rule.features)
     return facts.set_up.images and (facts.request.packing is False or any(ruled_out))
+
+
+def _is_too_long_for_a_mask(facts: Facts) -> bool:
+    if not facts.findings.lacks_attention_kernel:
+        return False
+    workload, set_up = facts.workload, facts.set_up
+    stays_whole = set_up.batch_objective or any(PASSES in rule.features and rule.holds(facts) for rule in RULES)
+    tokens = max(workload.longest_example, 4 * workload.shared_prefix, workload.largest_batch * bool(stays_whole))
+    return tokens > _MOST_UNDER_A_MASK
 
 
 # fmt: off
@@ -104,8 +115,8 @@ RULES = [
     Rule((PACKING, PASSES), lambda f: f.findings.noisy, "it has dropout, whose noise follows the padded batch"),
     Rule((PACKING,), lambda f: f.findings.packing_obstacle),
     Rule((PASSES,), lambda f: f.findings.cutting_obstacle),
-    Rule((GRAPHS, COMPILE), lambda f: f.findings.lacks_attention_kernel,
-         "needs the attention kernel: Triton, an Ampere GPU or later, and heads of at most 256"),
+    Rule((COMPILE,), lambda f: f.findings.lacks_attention_kernel, _NEEDS_KERNEL),
+    Rule((GRAPHS,), lambda f: f.findings.attention_needs_segments or _is_too_long_for_a_mask(f), _NEEDS_KERNEL),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.unfolds, "its recurrent mixers run on whole sequences"),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.waits_for_device, "its forward pass waits for the device"),
     Rule((GRAPHS, COMPILE), lambda f: f.findings.draws_numbers, "it draws random numbers"),

@@ -9,6 +9,9 @@ from trl_fused.plan.memory import MIB, Budget, Footprint, MemoryOptions
 from trl_fused.plan.plan import Plan
 
 _FILLS_THE_GPU = 2048  # tokens, from a graph
+# With graphs, passes are sized by their activations too, within these multiples of that.
+_PASS_BYTES, _LEAST, _MOST = 4096 * MIB, 0.875, 2
+_MANY_PASSES = 2.5  # in a step. With fewer, larger ones gain too little for their memory.
 _HIDES_THE_HOST = 8192  # tokens, at most, for a pass that Python launches or that gathers sharded weights
 _WITHOUT_GRADIENTS, _MOST_WITHOUT_GRADIENTS = 16_384, 65_536  # tokens
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
@@ -36,9 +39,9 @@ def launch_bound_tokens(anatomy: Anatomy) -> float:
     return _LAUNCH_BOUND_FLOPS_PER_LAYER / (28 * _hidden_size(anatomy) ** 2)
 
 
-def wanted_tokens(workload: Workload, least: float = 0) -> int:
+def wanted_tokens(workload: Workload, least: float | None = None) -> int:
     """A pass holds any example, is mostly not the shared prefix, and is no larger than a large step."""
-    tokens = max(least, _FILLS_THE_GPU, 4 * workload.shared_prefix)
+    tokens = max(least or _FILLS_THE_GPU, 4 * workload.shared_prefix)
     tokens = min(tokens, _LARGE_STEP * workload.step_tokens or tokens)
     return _round_up(max(tokens, workload.longest_example))
 
@@ -64,6 +67,8 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
         return Sizing(tokens, tokens, (), None, ())
 
     footprint = footprint if facts.steps_in_lockstep else footprint.on_whole_weights()
+    if plan.cuda_graphs and plan.passes and not (facts.steps_in_lockstep or facts.findings.lacks_attention_kernel):
+        wanted = _wanted_from_graphs(workload, footprint)
     target = min(footprint.peak(wanted, MemoryOptions()), limit) if asked is None else limit
     capacity = _fitting(wanted, footprint, target, MemoryOptions())
     permitted = len(facts.anatomy.layers) * set_up.checkpointing
@@ -112,6 +117,13 @@ def mlp_bytes(anatomy: Anatomy) -> int:
     """For each token, where nothing was measured: four wide tensors in float32."""
     width = getattr(anatomy.config, "intermediate_size", None)
     return 16 * width if isinstance(width, int) else 0
+
+
+def _wanted_from_graphs(workload: Workload, footprint: Footprint) -> int:
+    """A small model's kernels last microseconds, and gain from more tokens. A large one's need fewer."""
+    least = _LEAST * _FILLS_THE_GPU if workload.longest_example <= _LEAST * _FILLS_THE_GPU else _FILLS_THE_GPU
+    most = _FILLS_THE_GPU * (_MOST if workload.step_tokens > _MANY_PASSES * _FILLS_THE_GPU else 1)
+    return wanted_tokens(workload, min(most, max(least, footprint.tokens_within(_PASS_BYTES, MemoryOptions()))))
 
 
 def _hiding_tokens(facts: Facts) -> float:

@@ -14,6 +14,7 @@ from trl_fused.compat.sharding import fsdp_state, gathered_dtypes, gradient_item
 from trl_fused.engine.parallel.handing import empty_pass
 from trl_fused.engine.parallel.sharded import Sharded, Unit
 from trl_fused.engine.parallel.single import Pending
+from trl_fused.model.anatomy import Anatomy
 
 
 class FSDP2(Sharded):
@@ -23,6 +24,14 @@ class FSDP2(Sharded):
         """Holds whole gradients until the last pass wherever the Trainer would until the last batch."""
         if self._holds_gradients(accumulates) and fsdp_state(model):
             model.set_requires_gradient_sync(last)
+
+    def prepare(self, anatomy: Anatomy) -> None:
+        """The backward pass would end by gathering frozen embeddings, which it never reads."""
+        embeddings = anatomy.model.get_input_embeddings()
+        state = fsdp_state(embeddings)
+        is_alone = state and [fsdp_state(each) for each in anatomy.model.modules()].count(state) == 1
+        if is_alone and type(embeddings).forward is nn.Embedding.forward and not embeddings.weight.requires_grad:
+            embeddings.set_unshard_in_backward(False)
 
     def pending_bytes(self, model: nn.Module, pending: Pending) -> Counter[torch.device]:
         sizes = super().pending_bytes(model, pending)

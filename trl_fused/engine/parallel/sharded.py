@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trl_fused.compat.devices import FLOATS
 from trl_fused.compat.modules import Place, is_shard, local_part
 from trl_fused.engine.parallel.group import Group
+from trl_fused.model.anatomy import Anatomy
 
 
 class Unit(NamedTuple):
@@ -33,6 +34,9 @@ class Sharded(Group):
     def usable_bytes(self, free: float) -> float:
         """The rest is for gathered weights too. All processes take as many passes, so they plan for the same."""
         return 0.6 * min(self.gather(free))
+
+    def prepare(self, anatomy: Anatomy) -> None:
+        """Sets the engine's switches for the policy, once it is wrapped."""
 
     def obstacle(self, model: nn.Module, device: torch.device) -> str | None:
         """Why passes can't go round the sharding engine, whatever the memory."""

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from trl_fused.compat.engines import holding_back_the_update
 from trl_fused.compat.modules import Place, hook_tables, is_shard, places_of, whole_shape
-from trl_fused.compat.sharding import in_whole_shapes, let_go_of, without_engine_hooks
+from trl_fused.compat.patching import patched
+from trl_fused.compat.sharding import in_whole_shapes, let_go_of, overflow_found_at_once, without_engine_hooks
 from trl_fused.engine.parallel.handing import empty_pass
 from trl_fused.engine.parallel.sharded import Sharded, Unit
 from trl_fused.engine.parallel.single import STATE_BYTES, Pending
@@ -103,7 +104,8 @@ class ZeRO(Sharded):
             engine.backward(loss, scale_wrt_gas=False)
         if engine.zero_optimization_stage() == 3 and any(each.grad is not None for each in twins):
             raise RuntimeError("DeepSpeed left a gradient unreduced, and would drop it. Set use_fused_loss=False.")
-        engine.step()
+        with patched(overflow_found_at_once(engine.optimizer)):
+            engine.step()
 
     @property
     def _engine(self) -> Any:

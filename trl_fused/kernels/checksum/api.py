@@ -1,15 +1,17 @@
 """The checksum of many tensors: in one launch where Triton runs, and piece by piece elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from trl_fused.compat.devices import runs_triton
+from trl_fused.kernels.parts import up_to
 
 _LANES, _ROUNDS = 1024, 64  # a program reads so many words at once, so many times
-_CPU_PIECE, _PIECE = 2**16, 2**21  # words, in PyTorch: what stays in a CPU's cache, and what is worth a launch
+_CPU_PIECE, _PIECE = 2**16, 2**23  # words, in PyTorch: what stays in a CPU's cache, and what is worth a launch
 
 
 class Checksum:
@@ -22,7 +24,7 @@ class Checksum:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         """An int64 vector on the device."""
-        spans, sums = [], [torch.zeros(1, dtype=torch.int64, device=self._device)]
+        spans, others = [], []
         launches = runs_triton(self._device)
         index = self._device.index if self._device.index is not None or not launches else torch.cuda.current_device()
         for tensor in tensors:
@@ -30,7 +32,9 @@ class Checksum:
             if launches and tensor.get_device() == index and tensor.is_contiguous() and (address | size) % 16 == 0:
                 spans.append((address, size // 4))
             else:
-                sums += [each.to(self._device) for each in in_pieces(tensor)]
+                others.append(tensor)
+        sums = [torch.zeros(1, dtype=torch.int64, device=self._device)]
+        sums += [each.to(self._device) for each in in_pieces(others)]
         return torch.cat([*sums, self.in_one_launch(spans)] if spans else sums)
 
     def in_one_launch(self, spans: list[tuple[int, int]]) -> Tensor:
@@ -49,11 +53,19 @@ class Checksum:
         return sums
 
 
-def in_pieces(tensor: Tensor) -> list[Tensor]:
+def in_pieces(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Large tensors are cut, and small ones joined."""
+    for (device, _), alike in groupby(map(_words, tensors), lambda words: (words.device, words.dtype)):
+        factors = _factors(device, _CPU_PIECE if device.type == "cpu" else _PIECE)
+        pieces = (each for words in alike for each in words.split(len(factors)))
+        for part in up_to(len(factors), pieces, Tensor.numel):
+            words = torch.cat(part) if part[1:] else part[0]
+            yield (words * factors[: len(words)]).sum(0, keepdim=True)
+
+
+def _words(tensor: Tensor) -> Tensor:
     data = tensor.data.reshape(-1).contiguous().view(torch.uint8)
-    words = data.view(torch.int32) if len(data) % 4 == data.storage_offset() % 4 == 0 else data
-    factors = _factors(tensor.device, _CPU_PIECE if tensor.is_cpu else _PIECE)
-    return [(piece * factors[: len(piece)]).sum(0, keepdim=True) for piece in words.split(len(factors))]
+    return data.view(torch.int32) if data.numel() % 4 == data.storage_offset() % 4 == 0 else data
 
 
 @cache

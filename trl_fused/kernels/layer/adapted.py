@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trl_fused.kernels.layer import adapted_kernels, functions
 
-FORWARD_TILES = {"ROWS": 64, "COLUMNS": 64, "num_warps": 4}
+FORWARD_TILES = {"ROWS": 16, "COLUMNS": 128, "num_warps": 4}
 BACKWARD_TILES = {"ROWS": 32, "COLUMNS": 64, "STAGES": 3, "num_warps": 4}
 SPLITS = 4  # of the rows, in the backward pass. Each has sums of its own, so their order is fixed.
 

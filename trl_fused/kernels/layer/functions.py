@@ -48,11 +48,14 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         states, weight = (each.contiguous() for each in ctx.saved_tensors)
         width, trained = states.shape[-1], ctx.needs_input_grad[1]
-        programs = min(ctx.programs, _NORM_PROGRAMS) if trained else ctx.programs
+        programs, settings = ctx.programs, ctx.settings
+        if trained:
+            # Fewer warps leave less to add up across them.
+            programs, settings = min(programs, _NORM_PROGRAMS), settings | {"num_warps": settings["num_warps"] // 2}
         states_grad = torch.empty_like(states)
         sums = states.new_empty(programs, width, dtype=torch.float32) if trained else states_grad
         arguments = (grad.contiguous(), states, weight, states_grad, sums, states.numel() // width, ctx.eps)
-        launch(kernels.norm_backward, programs, *arguments, TRAINED=trained, **ctx.settings)
+        launch(kernels.norm_backward, programs, *arguments, TRAINED=trained, **settings)
         weight_grad = ParameterGradient(ctx.parameter, ctx.adds_to_grad)
         if trained:
             weight_grad.add_rows(sums)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_fused.compat.devices import runs_triton
+from trl_fused.kernels.parts import up_to
 from trl_fused.kernels.update.low_bits import joined, split_into
 
 _BLOCK = 2048
@@ -51,25 +52,17 @@ def adamw(weights: Sequence[Slots], rates: Rates, factor: Tensor | None = None) 
 
 def in_pieces(weights: Sequence[Slots], rates: Rates, factor: Tensor | None = None) -> None:
     """Large weights are cut, and small ones joined."""
-    waiting: list[Slots] = []
+    size, pieces = _CPU_PIECE if weights and weights[0].weight.is_cpu else _PIECE, list[Slots]()
     for slots in weights:
-        size = _CPU_PIECE if slots.weight.is_cpu else _PIECE
-        if not all(each.is_contiguous() for each in slots):
+        if all(each.is_contiguous() for each in slots):
+            pieces += map(Slots._make, zip(*(each.view(-1).split(size) for each in slots), strict=True))
+        else:
             _update(slots, rates, factor)
-            continue
-        for piece in map(Slots._make, zip(*(each.view(-1).split(size) for each in slots), strict=True)):
-            if sum(len(each.weight) for each in (*waiting, piece)) > size:
-                _update_together(waiting, rates, factor)
-                waiting = []
-            waiting.append(piece)
-    _update_together(waiting, rates, factor)
+    for part in up_to(size, pieces, lambda each: each.weight.numel()):
+        _update_together(part, rates, factor) if part[1:] else _update(part[0], rates, factor)
 
 
 def _update_together(pieces: list[Slots], rates: Rates, factor: Tensor | None) -> None:
-    if len(pieces) < 2:
-        for piece in pieces:
-            _update(piece, rates, factor)
-        return
     whole, sizes = Slots._make(map(torch.cat, zip(*pieces, strict=True))), [len(each.weight) for each in pieces]
     _update(whole, rates, factor)
     for name in ("weight", "low", "mean", "square"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from trl_fused.batch.paths import leaf_sequences
 from trl_fused.compat.patching import Patch
 from trl_fused.compat.transformers import attention_patches
 from trl_fused.kernels.attention import Visibility, attend, has_kernel, visibility
+from trl_fused.kernels.layer import without_kernels
 from trl_fused.runtime.layers import batched
 from trl_fused.runtime.layers.both_ways import attend_both_ways
 from trl_fused.runtime.layers.recompute import attention_record
@@ -42,6 +43,7 @@ class Audit:
 
     calls = 0
     lacks_kernel = False
+    needs_segments = False  # which a graph doesn't have
     output_bytes = 0  # of all calls
     uneven = False  # whether queries or keys differ between the places of the row
 
@@ -57,6 +59,10 @@ class PackedMask:
     @cached_property
     def sequences(self) -> tuple[Tensor, ...]:
         return leaf_sequences(self.tree, batched.MOST_TOKENS)
+
+    @cached_property
+    def in_row(self) -> Callable[[torch.dtype], Tensor]:
+        return cache(partial(batched.row_mask, self.visibility))
 
 
 _CURRENT: ContextVar[tuple[TokenTree, str, Audit | None]] = ContextVar("packed_pass")
@@ -120,14 +126,21 @@ def _attend(
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
     query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
+    takes_sdpa = (
+        softcap is None and s_aux is None and not torch.compiler.is_compiling() and _takes_batches(query, value)
+    )
     if mask.audit is not None:
         _audit(mask, mask.audit, query, key, value, sliding_window, others)
+        in_row = takes_sdpa and batched.can_attend_in_row(query, key, value)
+        mask.audit.needs_segments |= not (in_row or has_kernel(query, value))
         # The check's NaN is to show leaks outside attention. Here, a weight of 0 would spread it within a tile.
         key, value = key.nan_to_num(), value.nan_to_num()
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     record = None if torch.compiler.is_compiling() else attention_record()
-    if mask.tree.segments and softcap is None and s_aux is None and _takes_batches(query, value):
+    if takes_sdpa and mask.tree.segments:
         out = batched.attend_in_batches(query, key, value, mask.sequences, mask.visibility.window, scale)
+    elif takes_sdpa:
+        out = batched.attend_in_row(query, key, value, mask.in_row(dtype), scale)
     else:
         known = record.recall() if record else None
         out, lse = attend(query, key, value, mask.visibility, scale, softcap, s_aux, known)
@@ -141,7 +154,7 @@ def _attend(
 
 
 def _takes_batches(query: Tensor, value: Tensor) -> bool:
-    return batched.suits(query.device) and not has_kernel(query, value)
+    return without_kernels.suits(query.device) and not has_kernel(query, value)
 
 
 def _audit(

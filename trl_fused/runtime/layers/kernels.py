@@ -26,6 +26,7 @@ from trl_fused.compat.linears import (
     read_projection,
 )
 from trl_fused.compat.patching import Patch, patched
+from trl_fused.kernels.layer import without_kernels
 from trl_fused.kernels.layer.gating import Gating
 from trl_fused.kernels.layer.linear import linear
 from trl_fused.kernels.layer.mlp import GatedMLP
@@ -107,10 +108,13 @@ class _Forwards:
 
     def normalize(self, norm: Any, form: NormForm, /, *args: Any, **kwargs: Any) -> Tensor:
         weight: Any = getattr(norm, "weight", None)
-        fits = len(args) == 1 and not kwargs and _fit_triton(args[0], weight) and weight.is_contiguous()
-        if not fits or weight.shape != args[0].shape[-1:] or len(weight) > _WIDEST_NORM:
+        if len(args) != 1 or kwargs or not (_fit(args[0]) and _fit(weight)) or weight.shape != args[0].shape[-1:]:
             return self.own_code(norm, *args, **kwargs)
         states, epsilon = args[0], vars(norm)[form.epsilon]
+        if not (_fit_triton(states, weight) and weight.is_contiguous() and len(weight) <= _WIDEST_NORM):
+            if self.tile_tokens is None and states.device == weight.device and without_kernels.suits(states.device):
+                return without_kernels.norm(states, weight, epsilon, form.adds_one, form.rounds_last)
+            return self.own_code(norm, states)
         settings = (weight, epsilon, form.adds_one, form.rounds_last, self.adds_to_grad)
         # Gemma 3 normalizes queries and keys after it has put the heads first.
         if states.ndim == 4 and not states.is_contiguous() and states.transpose(1, 2).is_contiguous():
@@ -186,15 +190,18 @@ def _gate_between_projections(mlp: Any, activation: str, states: Tensor) -> Tens
 
 
 def _rotate(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs and _fit_triton(*args):
+    fits = len(args) == 4 and not kwargs and all(_fit(each) and each.device == args[0].device for each in args)
+    if fits and ((has_kernel := runs_triton(args[0].device)) or without_kernels.suits(args[0].device)):
         query, key, cos, sin = args
         heads = query.ndim == key.ndim == 4 and query.shape[3] == key.shape[3]
         row = heads and cos.ndim == 3 and all(part.shape[::2] == cos.shape[:2] for part in (query, key))
         plain = (cos.shape, cos.dtype) == (sin.shape, sin.dtype) and not (cos.requires_grad or sin.requires_grad)
         if row and plain and len(cos) == 1:
             form = layer_parts.rotary_form(own, query.shape[3], cos.shape[2], tuple(part.dtype for part in args))
-            if form:
+            if form and has_kernel:
                 return tuple(_functions().Rotate.apply(part, cos, sin, *form) for part in (query, key))
+            if form and form.width == query.shape[3] == cos.shape[2]:
+                return without_kernels.rotate(query, key, cos, sin, form.keeps_dtype)
     return own(*args, **kwargs)
 
 
