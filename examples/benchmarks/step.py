@@ -127,7 +127,6 @@ ON_REQUEST = {
     "64k-46gib": _long(65_536, memory_gib=46, untimed=0, timed=1),
     "128k-76gib": _long(131_072, memory_gib=76, untimed=0, timed=1),
     "cpu": Workload(model="llama-8m", untimed=1, timed=3),
-    "cpu-fsdp2": Workload(model="llama-8m", sharding="fsdp2", untimed=1, timed=1),
     "cpu-sft": Workload("sft", "llama-8m", untimed=1, timed=3),
     "cpu-reward": Workload("reward", "llama-8m", untimed=1, timed=3),
     "cpu-images": Workload(model="tiny", images=True, batch=2, untimed=1, timed=1),

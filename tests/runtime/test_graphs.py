@@ -1,5 +1,6 @@
 """CUDA graphs and compiled layers against the unfused run: emulated in fp32 on the CPU, and for real in bf16."""
 
+import sys
 import warnings
 from functools import partial
 from importlib import import_module
@@ -97,9 +98,11 @@ def without_our_kernels(bench, monkeypatch):
 )
 def test_graphs_without_our_kernels_give_the_unfused_run(bench, without_our_kernels, make, settings):
     trainer = bench.trainer("DPO", "fused", fused_cuda_graphs=True, **make(), **settings)
-    with mock.patch.object(batched, "attend_in_row", wraps=batched.attend_in_row) as in_row:
+    own, calls = batched.attend_in_row, []
+    # A `Mock` would keep its arguments, and with them the warm-up's gradient nodes, which belong to another stream.
+    with mock.patch.object(batched, "attend_in_row", lambda *args: calls.append(1) or own(*args)):
         actual = tiny.outcome(trainer)
-    assert trainer.plan.cuda_graphs and bench.replays > 4 and in_row.called
+    assert trainer.plan.cuda_graphs and bench.replays > 4 and calls, trainer.plan
     bench.assert_same(actual, tiny.outcome(bench.trainer("DPO", "unfused", **make())))
 
 
@@ -442,9 +445,13 @@ def test_every_kernel_of_a_run_is_compiled_in_the_rehearsal(lora, tmp_path, monk
     met = []
     assert devices.runs_triton(torch.device("cuda", 0))
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: met.append((fn.name, is_rehearsal())))
-    # No other test has these sizes, so nothing is in the process's cache.
-    policy = tiny.model(hidden_size=192 + 128 * lora, intermediate_size=416, num_attention_heads=2, head_dim=32)
+    for module in [each for name, each in sys.modules.items() if name.startswith("trl_fused.kernels.")]:
+        for kernel in (each for each in vars(module).values() if isinstance(each, triton.JITFunction)):
+            kernel.device_caches.clear()
+    policy = tiny.model(hidden_size=192, intermediate_size=416, num_attention_heads=2, head_dim=32)
     arguments = dict(peft_config=LoraConfig(r=8, target_modules="all-linear")) if lora else None
     settings = dict(use_cpu=False, bf16=True, optim="adamw_torch_fused", max_steps=6)
+    tiny.reset_accelerate()
     tiny.trainer("DPO", "fused", tmp_path, policy.bfloat16(), None, arguments, **settings).train()
-    assert len(met) > 8 and [name for name, rehearsed in met if not rehearsed] == []
+    tiny.reset_accelerate()
+    assert len(met) > 8 and [name for name, rehearsed in met if not rehearsed] == [], met

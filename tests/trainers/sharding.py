@@ -299,7 +299,7 @@ def trials(engine, folder):
         for path in ("stock", "fused")[("lockstep" in engine) :]
         for accumulation in (1, 2)
     }
-    if engine == "fsdp2 lockstep":
+    if engine == "fsdp2 in lockstep":
         for path in ("stock", "fused"):
             results["LoRA's traffic", path] = traffic(engine, folder, path, 1, dict(peft_config=LoraConfig(r=4)))
     if "lockstep" in engine:

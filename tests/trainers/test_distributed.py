@@ -165,7 +165,8 @@ def test_no_more_bytes_are_gathered_or_reduced_than_by_stock(engine, accumulatio
 
 
 def test_frozen_weights_are_gathered_no_more_often_than_by_stock(launched):
-    ours, stock = (launched("fsdp2 lockstep")["fsdp2 lockstep", "LoRA's traffic", path] for path in ("fused", "stock"))
+    engine = "fsdp2 in lockstep"
+    ours, stock = (launched(engine)[engine, "LoRA's traffic", path] for path in ("fused", "stock"))
     assert 0 < ours["gathered"] <= stock["gathered"]
 
 

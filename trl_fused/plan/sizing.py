@@ -11,7 +11,7 @@ from trl_fused.plan.plan import Plan
 _FILLS_THE_GPU = 2048  # tokens, from a graph
 # With graphs, passes are sized by their activations too, within these multiples of that.
 _PASS_BYTES, _LEAST, _MOST = 4096 * MIB, 0.875, 2
-_MANY_PASSES = 2.5  # in a step. With fewer, larger ones gain too little for their memory.
+_TILE = 128  # tokens, of a matrix product
 _HIDES_THE_HOST = 8192  # tokens, at most, for a pass that Python launches or that gathers sharded weights
 _WITHOUT_GRADIENTS, _MOST_WITHOUT_GRADIENTS = 16_384, 65_536  # tokens
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
@@ -120,10 +120,15 @@ def mlp_bytes(anatomy: Anatomy) -> int:
 
 
 def _wanted_from_graphs(workload: Workload, footprint: Footprint) -> int:
-    """A small model's kernels last microseconds, and gain from more tokens. A large one's need fewer."""
-    least = _LEAST * _FILLS_THE_GPU if workload.longest_example <= _LEAST * _FILLS_THE_GPU else _FILLS_THE_GPU
-    most = _FILLS_THE_GPU * (_MOST if workload.step_tokens > _MANY_PASSES * _FILLS_THE_GPU else 1)
-    return wanted_tokens(workload, min(most, max(least, footprint.tokens_within(_PASS_BYTES, MemoryOptions()))))
+    """A small model's kernels last microseconds, and gain from more tokens. A large one's need fewer.
+
+    The aim is two passes in a step: one would gain too little for its memory. The size follows the step's without a
+    jump, as that is known only from a sample.
+    """
+    least = min(max(workload.step_tokens / 2, _LEAST * _FILLS_THE_GPU), _FILLS_THE_GPU)
+    most = min(max(workload.step_tokens - _FILLS_THE_GPU, _FILLS_THE_GPU), _MOST * _FILLS_THE_GPU)
+    tokens = min(most, max(least, footprint.tokens_within(_PASS_BYTES, MemoryOptions())))
+    return wanted_tokens(workload, tokens // _TILE * _TILE)
 
 
 def _hiding_tokens(facts: Facts) -> float:
