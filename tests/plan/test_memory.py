@@ -36,7 +36,7 @@ def test_saving_keeps_to_its_bounds_and_does_no_more_than_it_must(tokens, gib, h
 
 @pytest.mark.parametrize(
     ("kib_a_token", "step", "longest", "expected"),
-    [(800, 9000, 1900, 4096), (800, 5200, 1900, 3072), (800, 5000, 1900, 2944), (800, 3600, 1024, 2048)]
+    [(800, 5800, 1900, 4096), (800, 5200, 1900, 2944), (800, 5000, 1900, 2560), (800, 4700, 1700, 2048)]
     + [(1600, 6000, 1900, 2560), (3700, 6000, 1500, 2048), (3700, 3600, 1024, 1792), (800, 6000, 5000, 5008)],
 )
 def test_passes_from_graphs_are_sized_by_their_activations(kib_a_token, step, longest, expected):

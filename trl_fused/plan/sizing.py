@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.facts import Facts, Workload
 from trl_fused.plan.memory import MIB, Budget, Footprint, MemoryOptions
@@ -11,6 +13,7 @@ from trl_fused.plan.plan import Plan
 _FILLS_THE_GPU = 2048  # tokens, from a graph
 # With graphs, passes are sized by their activations too, within these multiples of that.
 _PASS_BYTES, _LEAST, _MOST = 4096 * MIB, 0.875, 2
+_GROWING_STEPS = (2.3, 2.8)  # likewise: the steps over which passes grow. Smaller ones gain too little for the memory.
 _TILE = 128  # tokens, of a matrix product
 _HIDES_THE_HOST = 8192  # tokens, at most, for a pass that Python launches or that gathers sharded weights
 _WITHOUT_GRADIENTS, _MOST_WITHOUT_GRADIENTS = 16_384, 65_536  # tokens
@@ -122,11 +125,11 @@ def mlp_bytes(anatomy: Anatomy) -> int:
 def _wanted_from_graphs(workload: Workload, footprint: Footprint) -> int:
     """A small model's kernels last microseconds, and gain from more tokens. A large one's need fewer.
 
-    The aim is two passes in a step: one would gain too little for its memory. The size follows the step's without a
-    jump, as that is known only from a sample.
+    The size follows the step's without a jump, as that is known only from a sample.
     """
-    least = min(max(workload.step_tokens / 2, _LEAST * _FILLS_THE_GPU), _FILLS_THE_GPU)
-    most = min(max(workload.step_tokens - _FILLS_THE_GPU, _FILLS_THE_GPU), _MOST * _FILLS_THE_GPU)
+    step = workload.step_tokens / _FILLS_THE_GPU
+    least = _FILLS_THE_GPU * min(max(step / 2, _LEAST), 1)
+    most = _FILLS_THE_GPU * float(np.interp(step, _GROWING_STEPS, (1, _MOST)))
     tokens = min(most, max(least, footprint.tokens_within(_PASS_BYTES, MemoryOptions())))
     return wanted_tokens(workload, tokens // _TILE * _TILE)
 
