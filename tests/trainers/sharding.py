@@ -155,7 +155,7 @@ def eventful_runs(engine, folder, lora):
     """With graphs, a frozen weight that changes, rows that come again, and one process that runs out of memory."""
     runs, replays, failures = {}, [], []
     for path in PATHS:
-        arguments = dict(peft_config=LoraConfig(r=4, init_lora_weights=False)) if lora else None
+        arguments = dict(peft_config=LoraConfig(r=3, init_lora_weights=False)) if lora else None  # uneven shards
         settings = dict(per_device_train_batch_size=2, max_steps=6, fused_cuda_graphs=path == "fused" or "auto")
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
             emulation.emulate_gpu(patch)
@@ -299,14 +299,15 @@ def trials(engine, folder):
         for path in ("stock", "fused")[("lockstep" in engine) :]
         for accumulation in (1, 2)
     }
-    if engine == "fsdp2 in lockstep":
-        for path in ("stock", "fused"):
-            results["LoRA's traffic", path] = traffic(engine, folder, path, 1, dict(peft_config=LoraConfig(r=4)))
+    if engine.startswith("fsdp2") or engine == "zero3":
+        for path in ("stock", "fused")[("lockstep" not in engine) :]:
+            results["LoRA's traffic", path] = traffic(engine, folder, path, 1, dict(peft_config=LoraConfig(r=8)))
     if "lockstep" in engine:
         results["traffic in small passes"] = traffic(engine, folder, "fused", 1, fused_activation_mib=0.15)
         results["recomputed"] = recomputed_layers(engine, folder)
     elif engine != "zero1":
-        results["eventful"] = eventful_runs(engine, folder, lora=engine != "fsdp2")
+        for lora in (False, True)[engine != "fsdp2" :]:
+            results["eventful", lora] = eventful_runs(engine, folder, lora)
         results["uneven use"] = uneven_use_of_weights(engine, folder)
         results["little memory"] = plans_in_little_memory(engine, folder)
     if engine in ("zero2", "zero3"):

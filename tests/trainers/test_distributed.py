@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from trainers import processes, sharding
 
 from trl_fused.compat.sharding import overflow_found_at_once
@@ -164,6 +165,12 @@ def test_no_more_bytes_are_gathered_or_reduced_than_by_stock(engine, accumulatio
         assert [ours["gathered"], ours["reduced"]] == pytest.approx([ours["weights"]] * 2, rel=0.05)
 
 
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+def test_a_step_with_room_gathers_only_the_adapters(engine, launched):
+    adapters = get_peft_model(tiny.model(), LoraConfig(r=8)).get_nb_trainable_parameters()[0]
+    assert launched(engine)[engine, "LoRA's traffic", "fused"]["gathered"] == 4 * adapters
+
+
 def test_frozen_weights_are_gathered_no_more_often_than_by_stock(launched):
     engine = "fsdp2 in lockstep"
     ours, stock = (launched(engine)[engine, "LoRA's traffic", path] for path in ("fused", "stock"))
@@ -182,9 +189,9 @@ def test_all_processes_recompute_the_same_layers_and_never_fewer(engine, launche
     assert first == second == sorted(first) and first[0] < first[-1]
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", "zero2", "zero3"])
-def test_gathered_weights_give_the_unfused_run_with_graphs_edits_and_a_lack_of_memory(engine, launched):
-    runs, replaying_steps, failures = launched(engine)[engine, "eventful"]
+@pytest.mark.parametrize(("engine", "lora"), [("fsdp2", False), ("fsdp2", True), ("zero2", True), ("zero3", True)])
+def test_gathered_weights_give_the_unfused_run_with_graphs_edits_and_a_lack_of_memory(engine, lora, launched):
+    runs, replaying_steps, failures = launched(engine)[engine, "eventful", lora]
     assert replaying_steps == [1, 2, 3, 4, 5] and failures == 1
     for entry, expected in zip(runs["fused"][0], runs["unfused"][0], strict=True):
         assert entry == pytest.approx(expected, rel=1e-4, abs=1e-4)

@@ -30,6 +30,11 @@ def gradient_itemsize(model: nn.Module) -> int | None:
     return None if dtype is None else dtype.itemsize
 
 
+def all_gather(whole: Tensor, own: Tensor, group: Any) -> None:
+    """torch 2.13 has a new name for it, and warns of the old one."""
+    getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)(whole, own, group)
+
+
 def overflow_found_at_once(optimizer: Any) -> list[Patch]:
     """ZeRO 1 and 2 take some ten launches for each gradient, and a small model's step then waits for the host."""
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from trl_fused.compat.modules import is_shard, plain_parts, whole_shape
 from trl_fused.compat.sharding import engine_hook_tables, without_engine_hooks
+from trl_fused.engine.parallel.apart import can_gather_apart, gather_apart
 from trl_fused.engine.parallel.group import Group
 from trl_fused.engine.parallel.sharded import Sharded
 from trl_fused.engine.parallel.single import Pending
@@ -55,12 +56,17 @@ class WholeWeights:
     def gather(self, frozen_too: bool) -> None:
         """Every process must call this."""
         twins: dict[Tensor, Tensor] = {}
+        apart: list[Tensor] = []
         for unit in self._units:
             own = [table[name] for table, name in unit.places]
-            if frozen_too or any(self._is_trained(each) or each not in self._twins for each in own):
+            stale = [each for each in own if frozen_too or self._is_trained(each) or each not in self._twins]
+            if len(stale) < len(own) and all(each in self._twins and can_gather_apart(each) for each in stale):
+                apart += stale
+            elif stale:
                 with unit.gathered():
                     self._copy({each: table[name] for each, (table, name) in zip(own, unit.places, strict=True)})
             twins |= {each: self._twins[each].requires_grad_(self._is_trained(each)) for each in own}
+        gather_apart({each: twins[each] for each in apart})
         self._twins, self.owners = twins, {twin: each for each, twin in twins.items()}
 
     @contextmanager
