@@ -104,6 +104,15 @@ def own_logps(model, example):
     return found
 
 
+def handed_to_autograd(loss, parameters):
+    """Runs the backward pass, and says of each parameter whether autograd had a gradient to add."""
+    handed, nodes = set(), [torch.autograd.graph.get_gradient_edge(each).node for each in parameters]
+    for node in nodes:
+        node.register_prehook(lambda grads, node=node: None if grads[0] is None else handed.add(node))
+    loss.backward()
+    return [node in handed for node in nodes]
+
+
 class Gradients(transformers.TrainerCallback):
     def __init__(self):
         self.steps = []

@@ -219,3 +219,27 @@ def test_grpo_example_takes_the_steps_of_the_models_own_forward_pass():
         optimizer.zero_grad()
     assert ((ratios - 1).abs() > 0.2).any(), "the clipping must bite"
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("probed", ["layers.1.self_attn", "layers.0.mlp", "model"])
+def test_loss_that_takes_gradients_of_its_own_gets_them_and_disturbs_none(probed, lora):
+    def run(**options):
+        model, norms = tiny.model(), {}
+        if lora:
+            model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+        weights = [
+            each for name, each in model.named_parameters(prefix="model") if probed in name and each.requires_grad
+        ]
+
+        def loss_fn(index, logps):
+            loss = tiny.weighted_loss(index, logps)
+            norms[index] = torch.stack([each.norm() for each in torch.autograd.grad(loss, weights, retain_graph=True)])
+            return loss
+
+        engine = Engine(model, **options)
+        for _ in range(2):  # The second call finds gradients to add into.
+            engine.forward_backward(tiny.examples(), loss_fn)
+        return gradients(model), norms
+
+    assert_close(run(), run(use_fused_loss=False))

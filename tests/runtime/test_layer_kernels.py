@@ -10,6 +10,7 @@ from unittest import mock
 
 import architectures
 import pytest
+import tiny
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
@@ -250,8 +251,8 @@ def test_every_gradient_that_exists_is_added_to_in_place(triton, training):
     bench.run()
     trained = [each for each in bench.layer.parameters() if each.requires_grad]
     before = [each.grad.clone() for each in trained]
-    returned = torch.autograd.grad(bench.forward(adds_to_grad=True)(bench.inputs[0]).sum(), trained, allow_unused=True)
-    assert all(each is None for each in returned) and not any(map(torch.equal, before, (each.grad for each in trained)))
+    handed = tiny.handed_to_autograd(bench.forward(adds_to_grad=True)(bench.inputs[0]).sum(), trained)
+    assert not any(handed) and not any(map(torch.equal, before, (each.grad for each in trained)))
 
 
 def test_hook_on_a_gradient_fires_despite_adding_in_place():

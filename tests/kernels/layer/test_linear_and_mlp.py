@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import tiny
 import torch
 from torch.nn.functional import gelu, silu
 
@@ -209,9 +210,8 @@ def test_gradient_is_added_in_place_and_autograd_gets_nothing():
     for parameter, buffer in zip(projection.parameters, buffers, strict=False):
         parameter.grad = buffer
     out = linear(states, projection, adds_to_grad=True)
-    *taken, returned = torch.autograd.grad(out.sum(), projection.parameters, allow_unused=True)
-    assert taken == [None] * 3
-    torch.testing.assert_close([*(buffer - 1 for buffer in buffers), returned], list(expected))
+    assert tiny.handed_to_autograd(out.sum(), projection.parameters) == [False] * 3 + [True]
+    torch.testing.assert_close([*(buffer - 1 for buffer in buffers), projection.parameters[3].grad], list(expected))
 
 
 @pytest.mark.parametrize(("lean", "expected"), [(False, [21 * 64, 21 * 96, 21 * 96]), (True, [21 * 64])])

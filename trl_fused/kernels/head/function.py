@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trl_fused.compat.autograd import fills_every_gradient
 from trl_fused.compat.devices import runs_triton
 from trl_fused.kernels.head.backend import LOG2E, Backend, RowState, Slab, matmul
 from trl_fused.kernels.head.torch_backend import TorchBackend
@@ -133,6 +134,7 @@ class _Head(torch.autograd.Function):
         hidden, weight, bias, targets, shift, own, factor, product = ctx.saved_tensors
         backend_type, transform, precision, spans, adds_to_grad, rounded = ctx.settings
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        adds_to_grad = adds_to_grad and fills_every_gradient()
         in_place = wants_weight and adds_to_grad and weight.is_leaf and weight.grad is not None
         weight_grad = weight.grad if in_place else weight.new_empty(weight.shape) if wants_weight else None
         bias_grad = bias.new_empty(bias.shape) if wants_bias else None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from trl_fused.compat.autograd import fills_every_gradient
 from trl_fused.compat.devices import runs_triton
 from trl_fused.compat.modules import has_gradient_hooks
 from trl_fused.kernels.head.backend import matmul
@@ -16,13 +17,13 @@ class ParameterGradient:
     """One parameter's gradient in one call of `backward`. If `tiled`, it is the sum of several terms.
 
     With `adds_to_grad` it goes into a `.grad` that exists, which spares a temporary and a pass over both. Autograd then
-    gets None, so that is for `backward()` and not for `torch.autograd.grad`, and the caller reduces the gradients over
-    processes. A parameter with hooks on its gradient is left to autograd.
+    gets None, so the caller reduces the gradients over processes. A parameter with hooks on its gradient is left to
+    autograd, as is each in `torch.autograd.grad`.
     """
 
     def __init__(self, parameter: Tensor, adds_to_grad: bool, tiled: bool = False) -> None:
         self.parameter, self.tiled = parameter, tiled
-        takes = adds_to_grad and parameter.is_leaf and not has_gradient_hooks(parameter)
+        takes = adds_to_grad and parameter.is_leaf and not has_gradient_hooks(parameter) and fills_every_gradient()
         self.target = parameter.grad if takes else None
         self.total: Tensor | None = None
 

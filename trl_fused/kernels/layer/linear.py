@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trl_fused.compat.autograd import fills_every_gradient
 from trl_fused.compat.linears import Projection
 from trl_fused.kernels.layer.projection import (
     Products,
@@ -56,12 +57,13 @@ class _Linear(torch.autograd.Function):
         check_unedited(ctx.edits, ctx.projection)
         states, reduced, *factors = ctx.saved_tensors
         grad = as_rows(grad.contiguous())
-        adds = ctx.total is not None and ctx.total.value is not None
-        states_grad = ctx.total.value if adds else grad.new_empty(ctx.shape) if ctx.needs_input_grad[0] else None
+        total: Any = ctx.total if fills_every_gradient() else None
+        adds = total is not None and total.value is not None
+        states_grad = total.value if adds else grad.new_empty(ctx.shape) if ctx.needs_input_grad[0] else None
         products = Products(ctx.projection, factors, grad.dtype)
         reduced_grad = products.backward(grad, None if states_grad is None else as_rows(states_grad), adds)
-        if ctx.total is not None:
-            ctx.total.value, states_grad = states_grad, None
+        if total is not None:
+            total.value, states_grad = states_grad, None
         gradients = ProjectionGradients(ctx.projection, ctx.needs_input_grad[5:], ctx.adds_to_grad)
         gradients.add(grad, None if states is None else as_rows(states.contiguous()), reduced, reduced_grad)
         return states_grad, None, None, None, None, *gradients.finish()

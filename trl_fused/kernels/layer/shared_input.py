@@ -28,7 +28,7 @@ class SharedInput:
         self._prepared: tuple[Tensor, GradientSum | None] | None = None
 
     def prepare(self, states: Tensor, dtype: torch.dtype, sums: bool) -> tuple[Tensor, GradientSum | None]:
-        """Contiguous and in `dtype`. `sums` is for a backward pass through all of the graph."""
+        """Contiguous and in `dtype`."""
         differentiable = states.requires_grad and torch.is_grad_enabled()
         state = (dtype, sums, differentiable, edits_of(states))
         if self._prepared is not None and self._given is states and self._state == state:
@@ -42,7 +42,10 @@ class SharedInput:
 
 
 class _Summed(torch.autograd.Function):
-    """Only our layers see its output. They hand autograd no gradient, which still runs this after all of them."""
+    """Only our layers see its output. They hand autograd no gradient, which still runs this after all of them.
+
+    In a partial backward pass, which may end before this, they leave the sum to autograd.
+    """
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, dtype: torch.dtype, total: GradientSum) -> Tensor:
@@ -51,6 +54,6 @@ class _Summed(torch.autograd.Function):
         return states.detach().to(dtype).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        grad, ctx.total.value = ctx.total.value, None
-        return grad, None, None
+    def backward(ctx: Any, given: Tensor | None) -> tuple[Tensor | None, ...]:
+        summed, ctx.total.value = ctx.total.value, None
+        return summed if given is None else given, None, None
