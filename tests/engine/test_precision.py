@@ -236,3 +236,11 @@ def test_half_precision_adapter_resumes_exactly(tmp_path):
         return model.state_dict()
 
     torch.testing.assert_close(trained(None), trained(tmp_path / "unfused/checkpoint-2"), rtol=0, atol=0)
+
+
+def test_optimizer_that_kept_small_updates_is_refused_once_they_are_switched_off(tmp_path):
+    trainer = tiny.trainer("CPO", "fused", tmp_path, tiny.model().bfloat16(), optim="adamw_torch", max_steps=1)
+    trainer.train()
+    trainer.args.keep_small_updates = False
+    with pytest.raises(ValueError, match="has kept them so far"):
+        trainer.train()

@@ -1,9 +1,12 @@
 """What a run waits for before its steps are fast."""
 
+from unittest import mock
+
 import emulation
 import pytest
 import tiny
 
+from trl_fused.compat.rehearsal import rehearsal
 from trl_fused.kernels.head import Detail
 from trl_fused.kernels.head.torch_backend import TorchBackend
 
@@ -32,3 +35,11 @@ def test_each_wait_is_named_where_progress_is_shown(shown, tmp_path, monkeypatch
     tiny.run("ORPO", "fused", tmp_path, fused_cuda_graphs=True, fused_compile=True, disable_tqdm=not shown)
     said = capsys.readouterr().err
     assert [each in said for each in ("checking the model", "compiling a layer", "capturing CUDA")] == [shown] * 3
+
+
+def test_interrupted_rehearsal_leaves_triton_able_to_compile(monkeypatch):
+    compiling = pytest.importorskip("triton.runtime._async_compile")
+    monkeypatch.setattr(compiling, "as_completed", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt), rehearsal():
+        pass
+    assert compiling.active_mode.get() is None

@@ -20,6 +20,7 @@ def is_rehearsal() -> bool:
 def rehearsal() -> Iterator[None]:
     """Needs Triton, and holds for this thread. A kernel that fails to compile raises when it is really launched."""
     import triton
+    from triton.runtime._async_compile import active_mode
 
     own = triton.JITFunction.run
 
@@ -34,6 +35,7 @@ def rehearsal() -> Iterator[None]:
             yield
     finally:
         triton.JITFunction.run = own
+        active_mode.set(None)  # Triton leaves it set if its wait is interrupted, and could compile nothing more.
         _REHEARSING.reset(token)
 
 

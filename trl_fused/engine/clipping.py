@@ -28,7 +28,8 @@ def clip_in_update(optimizer: Any, updates: Iterable[SmallUpdates], weights: Ite
         each.clip_factor = factor
         for weight in each.weights():
             grads.pop(weight, None)
-    if grads and all(group["fused"] for group in optimizer.param_groups):
+    # On Apple's GPUs, some releases of the fused AdamW ignore the scale.
+    if grads and norm.device.type in ("cuda", "cpu") and all(group["fused"] for group in optimizer.param_groups):
         if forget_scale not in step_hooks(optimizer):
             optimizer.register_step_post_hook(forget_scale)
         optimizer.grad_scale = factor.float().reciprocal()  # as a loss scaler would set it

@@ -39,6 +39,8 @@ class KeepsSmallUpdates(Trainer):
             self._small_updates = SmallUpdates.of(self._own_optimizer())
             if (scaler := self.accelerator.scaler) is not None:
                 scaler._unscale_grads_ = partial(unscale_any_gradients, scaler)
+        elif trains_half and hasattr(getattr(self.optimizer, "optimizer", self.optimizer), "_small_updates"):
+            raise ValueError("keep_small_updates is False, and this optimizer has kept them so far. Use a new one.")
 
     def _wrap_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Under FSDP2 with mixed precision, accelerate widens the trained weights of all models but 4-bit ones."""
