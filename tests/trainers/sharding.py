@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+import trl_fused
 from trl_fused.compat.modules import local_part
 from trl_fused.engine import memory, scorer
 from trl_fused.engine.parallel.gathered import Gathered
@@ -34,6 +35,7 @@ from trl_fused.model.weights import read_weights
 from trl_fused.plan import sizing
 from trl_fused.runtime.graphs import decoder as graphs
 
+QUIET = dict(bf16=False, max_steps=1, logging_steps=1, optim="sgd", save_strategy="no", report_to=[], disable_tqdm=True)
 PATHS = ("unfused", "fused")
 WEIGHTS = sum(each.nbytes for each in tiny.model().parameters())
 
@@ -293,6 +295,39 @@ def refusals_of_leaf_modules(folder):
     return messages
 
 
+def models_by_name(engine, folder):
+    """Which ZeRO 3 shards as they are loaded. Gives a reward adapter's weights, and DPO's margins on new tokens."""
+    unset_hf_deepspeed_config()
+    policy, reference = (str(folder / name) for name in ("policy", "reference"))
+    chat, margins = tiny.tokenizer(), []
+    chat.add_special_tokens(dict(eos_token="<end>"))
+    chat.chat_template = "{% for each in messages %} {{ each.content }} <end>{% endfor %}"
+    if os.environ["RANK"] == "0":
+        for name in (policy, reference):
+            tiny.model().save_pretrained(name)
+        chat.save_pretrained(reference)
+    torch.distributed.barrier()
+    roles = dict(prompt="user", chosen="assistant", rejected="assistant")
+    rows = tiny.pairs().map(lambda row: {side: [dict(role=roles[side], content=row[side])] for side in roles})
+
+    def build(method, arguments, **settings):
+        unset_hf_deepspeed_config()
+        config = getattr(trl_fused, f"{method}Config")
+        args = config(str(folder / "by name"), use_fused_loss=True, **QUIET | engine_settings(engine) | settings)
+        arguments = arguments() | dict(processing_class=tiny.tokenizer())
+        return getattr(trl_fused, f"{method}Trainer")(policy, args=args, **arguments)
+
+    for load in (lambda name: None, transformers.AutoModelForCausalLM.from_pretrained):
+        trainer = build(
+            "DPO", lambda load=load: dict(ref_model=load(reference), train_dataset=rows), chat_template_path=reference
+        )
+        trainer.train()
+        margins.append(trainer.state.log_history[0]["rewards/margins"])
+    trainer = build("Reward", lambda: dict(peft_config=LoraConfig(r=4), train_dataset=tiny.pairs()))
+    trainer.train()
+    return [name for name, each in trainer.model.named_parameters() if each.requires_grad], margins
+
+
 def trials(engine, folder):
     results = {
         ("traffic", path, accumulation): traffic(engine, folder, path, accumulation)
@@ -315,6 +350,7 @@ def trials(engine, folder):
     if engine in ("fsdp2", "zero3") and find_spec("bitsandbytes"):
         results["qlora"] = qlora(engine, folder)
     if engine == "zero3":
+        results["by name"] = models_by_name(engine, folder)
         results["leaf modules"] = refusals_of_leaf_modules(folder)
     if engine == "fsdp2":
         results["whole weights left"] = whole_weights_left(engine, folder)

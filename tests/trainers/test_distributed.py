@@ -171,6 +171,11 @@ def test_a_step_with_room_gathers_only_the_adapters(engine, launched):
     assert launched(engine)[engine, "LoRA's traffic", "fused"]["gathered"] == 4 * adapters
 
 
+def test_models_that_zero3_loads_take_new_tokens_and_a_new_reward_head(launched):
+    trained, margins = launched("zero3")["zero3", "by name"]
+    assert any("score" in name for name in trained) and margins == pytest.approx([0, 0], abs=1e-6)
+
+
 def test_frozen_weights_are_gathered_no_more_often_than_by_stock(launched):
     engine = "fsdp2 in lockstep"
     ours, stock = (launched(engine)[engine, "LoRA's traffic", path] for path in ("fused", "stock"))

@@ -1,13 +1,14 @@
 """The private names of transformers' models."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations import deepspeed
 
 from trl_fused.compat.patching import Patch, patched
 
@@ -21,6 +22,11 @@ def attention_name(config: Any) -> str:
 
 def attention_patches(configs: Iterable[Any], name: str) -> list[Patch]:
     return [(config, "_attn_implementation_internal", name) for config in configs]
+
+
+def without_zero3() -> AbstractContextManager[None]:
+    """Models are built whole meanwhile. A config for ZeRO 3 would have each sharded as it is built."""
+    return patched([(deepspeed, "_hf_deepspeed_config_weak_ref", None)])
 
 
 def converts_on_saving(model: Any) -> bool:

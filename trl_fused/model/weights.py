@@ -38,9 +38,12 @@ def reference_copy(model: nn.Module, device: torch.device) -> nn.Module:
 
 def read_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Whole copies on the CPU, one at a time; tied weights come once. Every process must call this."""
-    for name, tensor in named_tensors(model):
-        with whole(tensor) as values:
-            yield name, values.detach().to("cpu", copy=True).contiguous()
+    return ((name, read_weight(tensor)) for name, tensor in named_tensors(model))
+
+
+def read_weight(tensor: Any) -> Tensor:
+    with whole(tensor) as values:
+        return values.detach().to("cpu", copy=True).contiguous()
 
 
 @contextmanager
@@ -60,9 +63,7 @@ def copy_weights(source: nn.Module, target: nn.Module) -> None:
     """One tensor at a time, so that no process holds a whole model. Every process must call this."""
     tensors = dict(named_tensors(source))
     for name, tensor in named_tensors(target):
-        with whole(tensors[name]) as values:
-            value = values.detach().to("cpu", copy=True)
-        write_weight(tensor, value)
+        write_weight(tensor, read_weight(tensors[name]))
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from trl.trainer.utils import create_model_from_path, get_config_model_id
 from trl_fused.compat.devices import try_triton_meanwhile
 from trl_fused.compat.trl import adding_adapters
 from trl_fused.model.as_passed import add_adapter, take_adapted
+from trl_fused.model.weights import read_weight, write_weight
 from trl_fused.tokens.chat_template_path import set_chat_template
 
 _LACKS_TOKENS = (
@@ -72,10 +73,11 @@ def with_chat_template(given: dict[str, Any]) -> None:
     if (reference := given.get("ref_model")) is not None and not isinstance(reference, str):
         reference.resize_token_embeddings(len(processor), mean_resizing=False)
         # The new tokens start out alike in both.
-        with torch.no_grad():
-            for layer in ("get_input_embeddings", "get_output_embeddings"):
-                ours, theirs = (getattr(each, layer)().weight[old:] for each in (given["model"], reference))
-                theirs.copy_(ours if ours.shape == theirs.shape else getattr(reference, layer)().weight[:old].mean(0))
+        for layer in ("get_input_embeddings", "get_output_embeddings"):
+            weights = [getattr(each, layer)().weight for each in (given["model"], reference)]
+            ours, theirs = map(read_weight, weights)
+            theirs[old:] = ours[old:] if ours.shape == theirs.shape else theirs[:old].mean(0)
+            write_weight(weights[1], theirs)
 
 
 def takes_template_as_it_is(given: dict[str, Any]) -> bool:

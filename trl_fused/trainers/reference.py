@@ -161,7 +161,9 @@ class ReferenceTrainer(ResumableReference, CountsTokens):
             return loader(*args, **kwargs)
         if not is_sharded(self.model):
             return reference_copy(self.model, self.args.device)
-        reference = loader(*args, **kwargs)
+        reference: Any = loader(*args, **kwargs)
+        if (size := Anatomy(self.model).input_size) != Anatomy(reference).input_size:
+            reference.resize_token_embeddings(size, mean_resizing=False)
         copy_weights(self.model, reference)
         return reference
 

@@ -11,6 +11,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
+from trl_fused.compat.transformers import without_zero3
 from trl_fused.model.anatomy import Anatomy
 from trl_fused.trainers.loading import hub_options, load_config, load_processor
 
@@ -56,14 +57,14 @@ def _new_modules(model: Any, config: Any, args: Any) -> list[str]:
     """Those that the base's files lack, and that would be drawn anew each time it is loaded."""
     kind, options = AutoModelForSequenceClassification, hub_options(args)
     if isinstance(model, str):
-        with torch.device("meta"):
+        with torch.device("meta"), without_zero3():
             model = kind.from_config(copy.deepcopy(config), trust_remote_code=args.trust_remote_code)
     model = model.get_base_model() if isinstance(model, PeftModel) else model
     names = [name for name, each in model.named_children() if _is_outer(each)]
     names += [f"{model.base_model_prefix}.pooler"] * (getattr(model.base_model, "pooler", None) is not None)
     if all(name.endswith(_SAVED_BY_PEFT) for name in names) or not config.name_or_path:
         return [name for name in names if name.endswith(_SAVED_BY_PEFT)]
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), without_zero3():
         found = kind.from_pretrained(config.name_or_path, output_loading_info=True, **options)[1]["missing_keys"]
     return [name for name in names if name.endswith(_SAVED_BY_PEFT) or any(key.startswith(f"{name}.") for key in found)]
 
