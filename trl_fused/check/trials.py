@@ -252,7 +252,7 @@ class _Trials:
         def poison(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
             return output.masked_fill(poisoned[:, None].to(output.device), torch.nan)
 
-        # On some processors, oneDNN's half-precision products spread a NaN to the row before.
+        # On some processors, a NaN reaches other sequences in half precision unless oneDNN is off.
         rows_apart = nullcontext if self.exact or self.device.type != "cpu" else without_onednn
         with rows_apart(), self.anatomy.model.get_input_embeddings().register_forward_hook(poison):
             try:
