@@ -66,9 +66,7 @@ if __name__ == "__main__":
                 process.start()
                 theirs.close()
                 runs.append((f"{batch} x {accumulation}", way, process, ours))
-        workloads.build_models("cpo", options.model, torch.float32)["model"].save_pretrained(f"{name}/model")
-        transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(f"{name}/model")
-        workloads.release_memory()
+        workloads.save_model(options.model, options.tokenizer, Path(name, "model"))
         for *_, pipe in runs:
             pipe.recv()
         lines, plans = ["| batch | run from | ms | GiB allocated | the plan of the Python run |"], {}

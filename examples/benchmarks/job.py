@@ -13,13 +13,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter as now
 
 import tokenizing
 import torch
-import transformers
 import workloads
 
 COMMANDS = {"trl": ["-c", "from trl.cli import main; main()"], "trl-fused": ["-m", "trl_fused.cli"]}
@@ -30,12 +28,10 @@ def prepare(folder: Path, options: argparse.Namespace) -> None:
     (folder / "rows").mkdir()
     with (folder / "rows" / "train.jsonl").open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in tokenizing.numbered(options.data, options.rows))
-    workloads.build_models("cpo", options.model, torch.float32)["model"].save_pretrained(folder / "model")
-    transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(folder / "model")
-    workloads.release_memory()
+    workloads.save_model(options.model, options.tokenizer, folder / "model")
 
 
-def run(command: str, folder: Path, options: argparse.Namespace, now: Callable[[], float] = time.perf_counter) -> str:
+def run(command: str, folder: Path, options: argparse.Namespace) -> str:
     own = Path(tempfile.mkdtemp(dir=folder))
     flags = {"model_name_or_path": folder / "model", "dataset_name": folder / "rows", "output_dir": own / "out"}
     words = [f"--{name}={value}" for name, value in (flags | {"max_length": 1024, "max_steps": options.steps}).items()]

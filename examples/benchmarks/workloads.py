@@ -6,6 +6,7 @@ import tempfile
 from importlib import import_module
 from importlib.resources import files
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -131,6 +132,13 @@ def build_models(method: str, name: str, dtype: torch.dtype) -> dict[str, Any]:
         targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if "cut" in name else "all-linear"
         return {"model": model, "peft_config": LoraConfig(r=16, target_modules=targets, task_type=task)}
     return {"model": build(), "ref_model": build().eval()} if method in ("dpo", "kto") else {"model": build()}
+
+
+def save_model(name: str, tokenizer_name: str, folder: Path) -> None:
+    """For a command to load."""
+    build_models("cpo", name, torch.float32)["model"].save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder)
+    release_memory()
 
 
 def _quantized(model: Any) -> Any:

@@ -15,10 +15,9 @@ from trl_fused.data.token_rows import image_collator
 from trl_fused.tokens.branches import Answer, branches_of, cut
 from trl_fused.tokens.checks import ROW_NUMBER, check_tokens
 from trl_fused.tokens.collators import ImageCollator, as_text
-from trl_fused.tokens.columns import LONGEST
 from trl_fused.tokens.images import as_pair, pair_collator, sound_rows, with_images_of_messages
 from trl_fused.tokens.media import has_images
-from trl_fused.tokens.prepare import Rules, check_context, token_table, usable, with_prompts
+from trl_fused.tokens.prepare import Rules, check_context, lengths_of, token_table, usable, with_prompts
 from trl_fused.tokens.rows import has_padded_calls, has_transform, rows_of
 from trl_fused.tokens.supervised_collators import SupervisedImageCollator, turns_with_images
 from trl_fused.tokens.tokenize import RowTokenizer
@@ -113,7 +112,7 @@ def _fitting_tokens(
         why_dropped=rules.why_dropped,
     )
     check_context(tokens, "eval", context if max_length is None else None)
-    lengths = tokens.select_columns(LONGEST).with_format("arrow")[:][LONGEST].to_numpy()
+    lengths = lengths_of(tokens)
     if count := np.count_nonzero(lengths > (max_length or np.inf)):
         warnings.warn(
             f"{count} of {len(rows)} rows are longer than max_length={max_length}, and are scored as cut to it. "

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trl_fused.compat.modules import whole_shape
 from trl_fused.model.anatomy import Anatomy
-from trl_fused.model.weights import named_tensors, whole, write_weight
+from trl_fused.model.weights import named_tensors, read_weight, whole, write_weight
 
 _MOST = 4096
 
@@ -29,8 +29,7 @@ def exchange_last_rows(model: nn.Module, rows: Mapping[str, Tensor]) -> dict[str
     for name, tensor in named_tensors(model):
         shape = whole_shape(tensor)
         if name in rows and rows[name].shape[1:] == shape[1:] and (count := len(rows[name])) <= shape[0]:
-            with whole(tensor) as values:
-                changed = values.detach().to("cpu", copy=True)
+            changed = read_weight(tensor)
             before[name], changed[-count:] = changed[-count:].clone(), rows[name]
             write_weight(tensor, changed)
     return before

@@ -39,7 +39,7 @@ class KeepsSmallUpdates(Trainer):
             self._small_updates = SmallUpdates.of(self._own_optimizer())
             if (scaler := self.accelerator.scaler) is not None:
                 scaler._unscale_grads_ = partial(unscale_any_gradients, scaler)
-        elif trains_half and hasattr(getattr(self.optimizer, "optimizer", self.optimizer), "_small_updates"):
+        elif trains_half and hasattr(self._bare_optimizer, "_small_updates"):
             raise ValueError("keep_small_updates is False, and this optimizer has kept them so far. Use a new one.")
 
     def _wrap_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,10 +50,15 @@ class KeepsSmallUpdates(Trainer):
                 each.data = each.data.float()
         return super()._wrap_model(model, *args, **kwargs)
 
-    def _own_optimizer(self) -> Any:
+    @property
+    def _bare_optimizer(self) -> Any:
         optimizer = self.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
+        return optimizer
+
+    def _own_optimizer(self) -> Any:
+        optimizer = self._bare_optimizer
         if self.is_fsdp_enabled and self.accelerator.mixed_precision == "no":
             raise ValueError(f"FSDP keeps float32 weights only with bf16=True. Set that. Or else: {REMEDY}")
         if self.is_fsdp_enabled or any(map(is_shard, self.model.parameters())):

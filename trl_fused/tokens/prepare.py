@@ -183,8 +183,7 @@ def longest(tokens: Dataset, of_any_two: bool = False) -> int:
 def check_context(tokens: Dataset, name: str, context: int | None) -> None:
     if context is not None and (most := longest(tokens)) > context:
         tally = Tally()
-        lengths = narrow_columns(tokens, [LONGEST])[LONGEST].to_numpy()
-        for number in np.unique(row_numbers(tokens)[lengths > context]).tolist():
+        for number in np.unique(row_numbers(tokens)[lengths_of(tokens) > context]).tolist():
             tally.add(number)
         raise ValueError(too_long(name, tally.count, tally.named(), most, context))
 
@@ -211,6 +210,11 @@ def beside(rows: Dataset, tokens: Dataset, all_tokens: Dataset) -> Dataset:
     joined = concatenate_datasets([rows.with_format(None).remove_columns(stale), all_tokens], axis=1)
     joined = joined.remove_columns([name for name in all_tokens.column_names if name not in tokens.column_names])
     return joined if len(tokens) == len(joined) else joined.select(row_numbers(tokens))
+
+
+def lengths_of(tokens: Dataset) -> np.ndarray:
+    """Of each row's longest sequence."""
+    return narrow_columns(tokens, [LONGEST])[LONGEST].to_numpy()
 
 
 def row_numbers(tokens: Dataset) -> np.ndarray:

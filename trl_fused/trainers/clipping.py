@@ -11,7 +11,7 @@ from trl_fused.trainers.overrides import is_overridden
 
 class ClipsInUpdate(Trainer):
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        optimizer, trained = getattr(self.optimizer, "optimizer", None), self._models.trained()
+        optimizer, trained = self._bare_optimizer, self._models.trained()
         if not (self._gradients_go_unseen() and can_clip_in_update(optimizer, trained)):
             return super()._clip_grad_norm(model)
         return clip_in_update(optimizer, self._small_updates, trained, self.args.max_grad_norm)
@@ -20,7 +20,7 @@ class ClipsInUpdate(Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            forget_scale(getattr(self.optimizer, "optimizer", None))  # of a step that never came
+            forget_scale(self._bare_optimizer)  # of a step that never came
 
     def _gradients_go_unseen(self) -> bool:
         models, events = self._models, ("on_pre_optimizer_step", "on_optimizer_step")

@@ -84,10 +84,9 @@ def _visible(seen: Visibility, rows: slice) -> tuple[Tensor, Tensor]:
     """The keys [K] that any of these queries sees, and which query sees which [Q, K]."""
     queries = torch.arange(rows.start, rows.stop, device=seen.ends.device)[:, None]
     keys = (seen.ends[: rows.stop] > rows.start).nonzero()[:, 0]
-    visible = (keys <= queries) & (queries < seen.ends[keys])
+    visible = seen.sees(queries, keys)
     if seen.window is None:
         return keys, visible
-    visible &= seen.positions[queries] - seen.positions[keys] < seen.window
     used = visible.any(0)
     return keys[used], visible[:, used]
 

@@ -36,6 +36,13 @@ class Visibility:
         """Whether the row has segments for which a long-segment back end pays."""
         return self.rectangles is not None
 
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Which of the places `queries` [Q, 1] sees which of `keys` [K]."""
+        visible = (keys <= queries) & (queries < self.ends[keys])
+        if self.window is not None:
+            visible &= self.positions[queries] - self.positions[keys] < self.window
+        return visible
+
 
 class Rectangle(NamedTuple):
     """Whole blocks of the score matrix. It is causal if its queries are its keys, and wholly visible otherwise."""

@@ -48,9 +48,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, tokens: Tensor, window: i
 def row_mask(seen: Visibility, dtype: torch.dtype) -> Tensor:
     """[T, T], to add to the scores."""
     places = torch.arange(len(seen.ends), device=seen.ends.device)
-    hidden = (places > places[:, None]) | (places[:, None] >= seen.ends)
-    if seen.window is not None:
-        hidden |= seen.positions[:, None] - seen.positions >= seen.window
+    hidden = ~seen.sees(places[:, None], places)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
