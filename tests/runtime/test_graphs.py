@@ -437,6 +437,72 @@ def test_engine_replays_graphs_in_a_loop_of_ones_own(bench):
     assert bench.replays > 8
 
 
+def run_with_own_gradients(bench, first_step, take, **settings):
+    """From that step on, the loss is scaled by what `take` finds."""
+    model = tiny.model(hidden_size=64, head_dim=16).to("cuda" if bench.gpu else "cpu")
+    engine, steps = Engine(model, **settings), []
+
+    def loss_fn(index, logps):
+        loss = tiny.weighted_loss(index, logps)
+        return loss if len(steps) < first_step else loss / (1 + take(loss, logps, model.model.norm.weight).norm())
+
+    for step in range(4):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bench.gpu):
+            engine.forward_backward(tiny.examples(seed=step), loss_fn)
+        steps.append({name: each.grad.to("cpu", copy=True) for name, each in model.named_parameters()})
+        model.zero_grad()
+    return [], steps
+
+
+def of_weight(loss, logps, weight):
+    return torch.autograd.grad(loss, weight, retain_graph=True, materialize_grads=True)[0]
+
+
+def of_edge(loss, logps, weight):
+    return torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(weight), retain_graph=True)[0]
+
+
+def into_weight(loss, logps, weight):
+    loss.backward(inputs=[weight], retain_graph=True)
+    return loss.new_zeros(())
+
+
+def of_logps(loss, logps, weight):
+    return torch.autograd.grad(loss, logps[0], retain_graph=True)[0]
+
+
+@pytest.mark.parametrize("take", [of_weight, of_edge, into_weight])
+def test_loss_that_takes_gradients_of_weights_goes_without_graphs(bench, take):
+    with pytest.warns(UserWarning, match="without CUDA graphs: a step took gradients"):
+        actual = run_with_own_gradients(bench, 0, take)
+    bench.assert_same(actual, run_with_own_gradients(bench, 0, take, use_fused_loss=False))
+
+
+@pytest.mark.parametrize("take", [of_weight, of_edge, into_weight])
+def test_gradients_of_weights_through_a_replayed_pass_are_refused(bench, take):
+    with pytest.raises(RuntimeError, match="hide the weights.*fused_cuda_graphs=False"):
+        run_with_own_gradients(bench, 2, take)
+
+
+@pytest.mark.filterwarnings("ignore:Training goes on without CUDA graphs")
+def test_trainer_whose_loss_takes_gradients_of_weights_gives_the_unfused_run(bench):
+    class Normalized(DPOTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+            return loss / (0.1 + 100 * of_weight(loss, None, self.model.model.norm.weight).norm())
+
+    build = partial(bench.trainer, "DPO", kind=Normalized, gradient_accumulation_steps=2, max_steps=5)
+    fused = build("fused", fused_cuda_graphs=True)
+    bench.assert_same(tiny.outcome(fused), tiny.outcome(build("unfused")))
+    assert "took gradients" in fused.plan.reasons["cuda_graphs"]
+
+
+def test_loss_that_takes_gradients_of_log_probs_keeps_its_graphs(bench):
+    run = partial(run_with_own_gradients, bench, 0, of_logps)
+    bench.assert_same(run(), run(use_fused_loss=False))
+    assert bench.replays > 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("lora", [False, True])
 def test_every_kernel_of_a_run_is_compiled_in_the_rehearsal(lora, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trl_fused.compat.autograd import End, comes_from
 from trl_fused.compat.patching import sync_mode
 
 Function = Callable[..., Sequence[Tensor]]
@@ -60,6 +61,10 @@ def warm_up(function: Function, *inputs: Tensor) -> list[Tensor]:
     if torch.is_grad_enabled():
         _backward(outputs, [torch.zeros_like(each) for each in outputs])
     return [each.new_empty(0, *each.shape[1:]) for each in outputs]
+
+
+def was_replayed(outputs: Sequence[End]) -> bool:
+    return comes_from(_Replay, outputs)
 
 
 def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:

@@ -1,15 +1,17 @@
 """The life of a model's graphs: when they are captured, which passes replay them, and when they go."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trl_fused.batch import TokenTree
+from trl_fused.compat.autograd import End, watching_partial_passes
 from trl_fused.compat.devices import drew_numbers, random_state
 from trl_fused.kernels.head import Detail
 from trl_fused.plan.plan import describe
+from trl_fused.runtime.graphs.capture import was_replayed
 from trl_fused.runtime.graphs.decoder import Decoder, DecoderGraphs
 from trl_fused.runtime.graphs.gradients import GradientBuffers
 from trl_fused.runtime.heads.tap import FusedHead
@@ -28,7 +30,7 @@ class Replayer:
         capturing: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self._model, self._device, self._differentiable, self._give_up = model, device, differentiable, give_up
-        self._capturing = capturing
+        self._capturing, self._asked_for_weights = capturing, False
         self.graphs: DecoderGraphs | None = None
         self.gradients: GradientBuffers | None = None
 
@@ -54,14 +56,18 @@ class Replayer:
                 self.graphs = DecoderGraphs(self.gradients, sizes, mixer)
             self.gradients.attach()
         before = random_state(self._device) if self.gradients is None else None
+        watching = watching_partial_passes(self._before_partial_pass) if self._differentiable else nullcontext()
         try:
             # cuBLAS keeps a workspace for each thread, and autograd would use a second.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), watching:
                 yield
         finally:
             if self.graphs is not None:
                 self.graphs.end_pass()
-        if before is not None and drew_numbers(self._device, before):
+        if self._asked_for_weights:
+            self._asked_for_weights = False
+            self._give_up("a step took gradients of its own with respect to weights")
+        elif before is not None and drew_numbers(self._device, before):
             self._give_up("a step drew random numbers")
         elif before is not None:
             self.gradients = GradientBuffers(self._model, self._differentiable)
@@ -84,3 +90,14 @@ class Replayer:
             self._give_up(f"capturing failed: {describe(error)}")
             return None
         return graphs
+
+    def _before_partial_pass(self, outputs: Sequence[End], leaves: set[Tensor]) -> None:
+        """Autograd sees no path through a graph to the weights, and would give them no gradient."""
+        if leaves.isdisjoint(self._model.parameters()):
+            return
+        if self.graphs is not None and was_replayed(outputs):
+            raise RuntimeError(
+                "CUDA graphs hide the weights from torch.autograd.grad and backward(inputs=...), and the first step "
+                "used neither. Set fused_cuda_graphs=False."
+            )
+        self._asked_for_weights = True

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trl_fused.batch import TokenTree
 from trl_fused.compat import dynamo
+from trl_fused.compat.autograd import watching_partial_passes
 from trl_fused.compat.outputs import Collected, Relay, relaying
 from trl_fused.compat.patching import without_gradients
 from trl_fused.kernels.attention import mark_dynamic
@@ -129,7 +130,8 @@ class LayerCompiler:
             raise RuntimeError("the compiled layer's output differs from the layer's own")
         if actual.requires_grad:
             leaves = [leaf for leaf in (*args, *layer.parameters()) if isinstance(leaf, Tensor) and leaf.requires_grad]
-            torch.autograd.grad(actual, leaves, torch.ones_like(actual), allow_unused=True)
+            with watching_partial_passes(lambda *_: None):  # so that the graphs don't take it for the loss's
+                torch.autograd.grad(actual, leaves, torch.ones_like(actual), allow_unused=True)
 
     def _fail(self, error: Exception) -> None:
         if not self._failed:
