@@ -58,6 +58,11 @@ class Workload:
     example_images: int = 0  # the most image tokens of an example
     batch_images: int = 0
 
+    @property
+    def tokens_for_prefix(self) -> int:
+        """A pass of so many is mostly not the shared prefix."""
+        return 4 * self.shared_prefix
+
 
 @dataclass(frozen=True)
 class ImageFindings:

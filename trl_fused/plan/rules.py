@@ -63,7 +63,7 @@ def _is_too_long_for_a_mask(facts: Facts) -> bool:
         return False
     workload, set_up = facts.workload, facts.set_up
     stays_whole = set_up.batch_objective or any(PASSES in rule.features and rule.holds(facts) for rule in RULES)
-    tokens = max(workload.longest_example, 4 * workload.shared_prefix, workload.largest_batch * bool(stays_whole))
+    tokens = max(workload.longest_example, workload.tokens_for_prefix, workload.largest_batch * bool(stays_whole))
     return tokens > _MOST_UNDER_A_MASK
 
 

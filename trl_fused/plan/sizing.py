@@ -44,7 +44,7 @@ def launch_bound_tokens(anatomy: Anatomy) -> float:
 
 def wanted_tokens(workload: Workload, least: float | None = None) -> int:
     """A pass holds any example, is mostly not the shared prefix, and is no larger than a large step."""
-    tokens = max(least or _FILLS_THE_GPU, 4 * workload.shared_prefix)
+    tokens = max(least or _FILLS_THE_GPU, workload.tokens_for_prefix)
     tokens = min(tokens, _LARGE_STEP * workload.step_tokens or tokens)
     return _round_up(max(tokens, workload.longest_example))
 

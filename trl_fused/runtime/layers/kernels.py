@@ -108,11 +108,11 @@ class _Forwards:
 
     def normalize(self, norm: Any, form: NormForm, /, *args: Any, **kwargs: Any) -> Tensor:
         weight: Any = getattr(norm, "weight", None)
-        if len(args) != 1 or kwargs or not (_fit(args[0]) and _fit(weight)) or weight.shape != args[0].shape[-1:]:
+        if len(args) != 1 or kwargs or not _fit_together(args[0], weight) or weight.shape != args[0].shape[-1:]:
             return self.own_code(norm, *args, **kwargs)
         states, epsilon = args[0], vars(norm)[form.epsilon]
-        if not (_fit_triton(states, weight) and weight.is_contiguous() and len(weight) <= _WIDEST_NORM):
-            if self.tile_tokens is None and states.device == weight.device and without_kernels.suits(states.device):
+        if not (runs_triton(states.device) and weight.is_contiguous() and len(weight) <= _WIDEST_NORM):
+            if self.tile_tokens is None and without_kernels.suits(states.device):
                 return without_kernels.norm(states, weight, epsilon, form.adds_one, form.rounds_last)
             return self.own_code(norm, states)
         settings = (weight, epsilon, form.adds_one, form.rounds_last, self.adds_to_grad)
@@ -181,7 +181,7 @@ class _Forwards:
 
 def _gate_between_projections(mlp: Any, activation: str, states: Tensor) -> Tensor:
     gate, up = mlp.gate_proj(states), mlp.up_proj(states)
-    if _fit_triton(gate, up) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
+    if _fit_together(gate, up) and runs_triton(gate.device) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
         product = _functions().Gate.apply(gate.contiguous(), up.contiguous(), activation)
     else:
         product = mlp.act_fn(gate) * up
@@ -190,7 +190,7 @@ def _gate_between_projections(mlp: Any, activation: str, states: Tensor) -> Tens
 
 
 def _rotate(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    fits = len(args) == 4 and not kwargs and all(_fit(each) and each.device == args[0].device for each in args)
+    fits = len(args) == 4 and not kwargs and _fit_together(*args)
     if fits and ((has_kernel := runs_triton(args[0].device)) or without_kernels.suits(args[0].device)):
         query, key, cos, sin = args
         heads = query.ndim == key.ndim == 4 and query.shape[3] == key.shape[3]
@@ -219,8 +219,8 @@ def _fit(tensor: Any) -> bool:
     return plain and tensor.dtype in FLOATS and tensor.ndim > 0 and tensor.numel() > 0
 
 
-def _fit_triton(*tensors: Any) -> bool:
-    return all(_fit(each) and each.device == tensors[0].device for each in tensors) and runs_triton(tensors[0].device)
+def _fit_together(*tensors: Any) -> bool:
+    return all(_fit(each) and each.device == tensors[0].device for each in tensors)
 
 
 @cache
