@@ -77,6 +77,12 @@ def test_pairs_of_one_prompt_go_into_one_pass():
     assert sorted([index % 3 for _, index in picks] for picks in passes) == [[0] * 3, [1] * 3, [2] * 3]
 
 
+def test_last_two_passes_take_the_least_filler_together():
+    rows = [([index + 5] * length,) for index, length in enumerate((50, 30, 28, 10))]
+    passes = schedule([examples_of(rows)], PassSizes(80, fixed=(30, 60, 80)))
+    assert passes == [[(0, 0), (0, 3)], [(0, 1), (0, 2)]]  # and not the full pass of 80, which leaves one of 60
+
+
 def test_padded_passes_group_sequences_of_like_length():
     rows = [([5] * length,) for length in (100, 3, 99, 4, 98, 5)]
     assert sorted(schedule([examples_of(rows)], PassSizes(400, packed=False))) == [

@@ -1,5 +1,6 @@
 """Cuts the examples of an optimizer step into passes, whatever batches they came in."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -113,7 +114,8 @@ def _pack_trees(units: list[_Unit], sizes: PassSizes) -> list[list[_Unit]]:
 def _fill(left: list[int], weights: list[int], everywhere: int, sizes: PassSizes) -> list[int]:
     """The heaviest group, and those others with which its pass wastes least on filler and overhead."""
     base, rest = everywhere + weights[left[0]], left[1:]
-    if base + sum(weights[index] for index in rest) <= sizes.capacity:
+    others = sum(weights[index] for index in rest)
+    if base + others <= sizes.capacity:
         return left
     fitting = [index for index in rest if base + weights[index] <= sizes.capacity]
     if not fitting:
@@ -127,8 +129,16 @@ def _fill(left: list[int], weights: list[int], everywhere: int, sizes: PassSizes
     def most_within(size: int) -> int:
         return (reachable[-1] & (2 << (min(size, sizes.capacity) - base)) - 1).bit_length() - 1
 
+    def with_the_last(size: int) -> float:
+        """The tokens of this pass and the next, filler included, if that one holds all the rest."""
+        last = everywhere + others - most_within(size)
+        return size + min((each for each in sizes.fixed if last <= each <= sizes.capacity), default=math.inf)
+
+    def waste(size: int) -> float:
+        return (size + _OVERHEAD * sizes.capacity) / (base + most_within(size))
+
     options = [size for size in sizes.fixed if base <= size <= sizes.capacity] or [sizes.capacity]
-    best = max(options, key=lambda size: (base + most_within(size)) / (size + _OVERHEAD * sizes.capacity))
+    best = min(options, key=lambda size: (with_the_last(size), waste(size)))
     taken, total = left[:1], most_within(best)
     for index, before in reversed(list(zip(candidates, reachable, strict=False))):
         if not before >> total & 1:

@@ -20,8 +20,8 @@ _WITHOUT_GRADIENTS, _MOST_WITHOUT_GRADIENTS = 16_384, 65_536  # tokens
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
 _LARGE_STEP = 2  # times the tokens of a typical one
 _MIN_STEPS_FOR_MANY_GRAPHS = 50
-# The sizes of graphs, in sixteenths of the largest.
-_MANY_SIZES, _FEW_SIZES = (4, 6, 8, 10, 12, 14, 16), (10, 16)
+# The sizes of graphs, in sixteenths of the largest. Some are odd, so that two passes can add up to any sixteenth.
+_MANY_SIZES, _FEW_SIZES = (3, 6, 8, 10, 13, 15, 16), (10, 16)
 _GRANULE = 16
 
 
@@ -92,7 +92,7 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
         many = workload.steps >= _MIN_STEPS_FOR_MANY_GRAPHS
         # A long run meets larger batches than the sample has.
         top = max(capacity * plan.passes, largest * (1.25 if many and not splits else 1))
-        sizes = tuple(sorted({_round_up(top * part / 16) for part in (_MANY_SIZES if many else _FEW_SIZES)}))
+        sizes = _graph_sizes(_round_up(top), _MANY_SIZES if many else _FEW_SIZES)
 
     budget = Budget(footprint, target, limit, host)
     memory = budget.memory_options(largest, permitted, plan.packing)
@@ -134,6 +134,12 @@ def _wanted_from_graphs(workload: Workload, footprint: Footprint) -> int:
     return wanted_tokens(workload, tokens // _TILE * _TILE)
 
 
+def _graph_sizes(top: int, sixteenths: tuple[int, ...]) -> tuple[int, ...]:
+    """A part of a tile takes as long as a whole one."""
+    granule = _TILE if top >= 8 * _TILE else _GRANULE
+    return tuple(sorted({min(top, _round_up(top * part / 16, granule)) for part in sixteenths}))
+
+
 def _hiding_tokens(facts: Facts) -> float:
     """With so many, a pass that Python launches keeps the device busy."""
     return 0 if facts.set_up.device.type == "cpu" else min(launch_bound_tokens(facts.anatomy), _HIDES_THE_HOST)
@@ -156,5 +162,5 @@ def _hidden_size(anatomy: Anatomy) -> int:
     return getattr(anatomy.config, "hidden_size", 1024)
 
 
-def _round_up(tokens: float) -> int:
-    return max(1, math.ceil(tokens / _GRANULE)) * _GRANULE
+def _round_up(tokens: float, granule: int = _GRANULE) -> int:
+    return max(1, math.ceil(tokens / granule)) * granule
