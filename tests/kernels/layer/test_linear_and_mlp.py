@@ -221,7 +221,8 @@ def test_mlp_keeps_only_its_input_and_gate_and_up(lean, expected):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_default_tiles_bound_the_wide_tensors(monkeypatch, grad):
+@pytest.mark.parametrize("tiles", [[256, 256, 88], [512]])
+def test_default_tiles_bound_the_wide_tensors(monkeypatch, tiles, grad):
     monkeypatch.setattr(fused_mlp, "_TILE_ELEMENTS", 300 * 96)
     rows = []
 
@@ -231,8 +232,8 @@ def test_default_tiles_bound_the_wide_tensors(monkeypatch, grad):
             return super().forward(gate, up)
 
     with torch.set_grad_enabled(grad):
-        GatedMLP(*make_mlp(), Watched("silu"))(draw(600, 64))
-    assert rows == [256, 256, 88]
+        GatedMLP(*make_mlp(), Watched("silu"))(draw(sum(tiles), 64))
+    assert rows == tiles
 
 
 @pytest.mark.parametrize("lean", [False, True])

@@ -72,7 +72,8 @@ class GatedMLP:
 
     def tiles(self, tensor: Tensor) -> tuple[Tensor, ...]:
         rows, size = as_rows(tensor), self.tile_tokens or max(1, _TILE_ELEMENTS // self.gate.width // 128) * 128
-        return (rows,) if rows.shape[0] <= size else rows.split(size)
+        # Tiles sum their weights' gradients in float32, which two of them don't save enough memory to pay for.
+        return (rows,) if rows.shape[0] <= size * (1 if self.tile_tokens else 2) else rows.split(size)
 
 
 class _Activations(NamedTuple):
