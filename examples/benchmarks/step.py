@@ -33,6 +33,7 @@ CONTESTANTS: dict[str, dict[str, Any]] = {
     "stock": {},
     "stock-liger": {"use_liger_kernel": True},
     "stock-keeping": {"gradient_checkpointing": False},
+    "stock-singles": {"gradient_checkpointing": False},  # a row at a time, accumulated
     "stock-flat": {"gradient_checkpointing": False, "padding_free": True},  # SFT's
     "stock-halves": {},  # each batch as two accumulated ones: other rounding, and a router's loss for each half
     "stock-copies": {},  # a row for each turn of a conversation
@@ -220,6 +221,8 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
         workload = replace(workload, memory_gib=None)
     if contestant == "stock-halves":
         workload = replace(workload, batch=workload.batch // 2, accumulation=2 * workload.accumulation)
+    if contestant == "stock-singles":
+        workload = replace(workload, batch=1, accumulation=workload.batch * workload.accumulation)
     if contestant == "stock-copies":
         workload = replace(workload, batch=workload.batch * workload.turns)
     settings |= {"per_device_train_batch_size": workload.batch, "gradient_accumulation_steps": workload.accumulation}
