@@ -109,6 +109,17 @@ def test_each_weight_is_cast_once_in_a_step_of_many_passes():
     assert engine.plan.pass_tokens < 100 and reads.counts == Counter(reads.names.values())
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_reference_is_cast_again_only_after_it_has_changed(lora, tmp_path):
+    adapter = dict(peft_config=LoraConfig(r=4, target_modules="all-linear")) if lora else None
+    trainer = tiny.trainer("DPO", "fused", tmp_path, arguments=adapter, bf16=True, max_steps=6)
+    trainer.add_callback(Edits(trainer))
+    with Reads(trainer.ref_model or trainer.model) as reads:
+        trainer.train()
+    casts_of = {name: reads.counts[name] for name in reads.names.values()}
+    assert casts_of == {name: 6 if "lora_" in name else 2 for name in casts_of}
+
+
 def test_casts_take_no_memory_that_activations_need(monkeypatch):
     model = tiny.model()
     step(roomy := Engine(model))
@@ -148,7 +159,7 @@ def test_every_trainer_casts_once_by_default(method, tmp_path):
 
 def test_new_plan_lets_go_of_the_old_ones_casts(monkeypatch):
     model, made, own = tiny.model(), [], casts.WeightCasts.__init__
-    monkeypatch.setattr(casts.WeightCasts, "__init__", lambda self, anatomy: made.append(self) or own(self, anatomy))
+    monkeypatch.setattr(casts.WeightCasts, "__init__", lambda self, *given: made.append(self) or own(self, *given))
     step(engine := Engine(model))
     model.lm_head.requires_grad_(False)
     step(engine)

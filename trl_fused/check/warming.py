@@ -1,6 +1,6 @@
 """Compiles the kernels of the check and of the first step side by side, by rehearsing passes like theirs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trl_fused.batch import Layout
+from trl_fused.compat.devices import autocast_dtype
 from trl_fused.compat.patching import Patch, forward_name, patched
+from trl_fused.compat.peft import adapter_layers, switch_patches
 from trl_fused.compat.rehearsal import rehearsal
+from trl_fused.kernels.cast.api import Caster
 from trl_fused.kernels.checksum.api import Checksum
 from trl_fused.kernels.head import Detail
 from trl_fused.kernels.update.adamw import Rates, Slots, adamw
@@ -32,9 +35,9 @@ def warm_kernels(
     if isinstance(head.kind, LogpHead) and head.anatomy.projections:
         head = replace(head, kind=replace(head.kind, vocab_size=min(_COLUMNS, head.kind.vocab_size)), workspace_mib=0)
 
-    def score(detail: Detail) -> Tensor:
+    def score(detail: Detail, switches: Sequence[Patch] = ()) -> Tensor:
         adding = replace(options, adds_to_grad=torch.is_grad_enabled())
-        with patched(_one_layer_of_each_kind(head.anatomy)):
+        with patched([*_one_layer_of_each_kind(head.anatomy), *switches]):
             forward = partial(run_packed, model, head.anatomy, packing.tree, adding)
             return head.during(forward, packing.pick, targets, detail)[0].logps.sum()
 
@@ -50,6 +53,11 @@ def warm_kernels(
 
     # The slowest to compile come first.
     jobs: list[Callable[[], object]] = [train] * bool(trained) + [partial(score, Detail.LOGPS)]
+    # As a reference runs. Switching off a merged adapter would unmerge it.
+    if adapters := [each for each in adapter_layers(model) if not getattr(each, "merged_adapters", None)]:
+        jobs.append(partial(score, Detail.LOGPS, switch_patches(adapters, [])))
+    if (half := autocast_dtype(targets.device)) and any(each.dtype == torch.float32 for each in trained):
+        jobs.append(partial(Caster(), [(targets.new_zeros(8).float(), targets.new_zeros(8, dtype=half))]))
     jobs += [
         partial(_update, dtype, targets.device) for dtype in {each.dtype for each in trained} if dtype.itemsize == 2
     ]

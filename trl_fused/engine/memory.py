@@ -17,7 +17,7 @@ from trl_fused.model.fingerprint import has_users_forward
 from trl_fused.plan.memory import MIB, Budget, MemoryOptions
 from trl_fused.plan.plan import Plan
 from trl_fused.plan.sizing import Sizing, choose_sizing
-from trl_fused.runtime.casts import WeightCasts
+from trl_fused.runtime.casts import Watched, WeightCasts
 
 _HEAD_BYTES = 256 * MIB
 _HOST_SHARE = 0.75  # of the available host memory, for all processes of a machine together
@@ -27,7 +27,8 @@ _LOWERING = 0.7
 class PassMemory:
     """The first of `scorers` is the policy's. `plan` gives the plan that they share."""
 
-    def __init__(self, scorers: list[Scorer], plan: Callable[[], Plan]) -> None:
+    def __init__(self, scorers: list[Scorer], plan: Callable[[], Plan], watched: Watched | None) -> None:
+        self._watched = watched
         self._scorers, self._policy, self._plan, self._set_up = scorers, scorers[0], plan, scorers[0].set_up
         local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._host = _HOST_SHARE * psutil.virtual_memory().available / local_processes
@@ -150,7 +151,8 @@ class PassMemory:
             return []
         if any(each.set_up.module_hooks or has_users_forward(each.anatomy.model) for each in self._scorers):
             return []
-        casts = map(WeightCasts, {each.anatomy.model: each.anatomy for each in self._scorers}.values())
+        anatomies = {each.anatomy.model: each.anatomy for each in self._scorers}
+        casts = (WeightCasts(each, self._watched) for each in anatomies.values())
         return [each for each in casts if each.size]
 
     def _use(self, casts: list[WeightCasts]) -> None:

@@ -52,7 +52,9 @@ class PlannedModels:
         self.trained = following(
             self.policy.anatomy.model, lambda path, tensor: tensor.requires_grad and tensor.is_leaf
         )
-        self.memory = PassMemory(self.scorers, self._shared_plan)
+        self.memory = PassMemory(
+            self.scorers, self._shared_plan, None if self.reference is None else self.reference.watched
+        )
         self.steps, self._first_captured_step, self._patience = 0, 1, 1
         if sample.rows is not None:
             self._check_ids(sample.rows)

@@ -21,6 +21,7 @@ from trl_fused.model.as_passed import frozen_adapters, keep_outside_weights, kee
 from trl_fused.model.fingerprint import has_users_hooks
 from trl_fused.model.weights import following, weights_digest
 from trl_fused.plan.facts import SetUp, Workload
+from trl_fused.runtime.casts import Watched
 
 
 class Summing(NamedTuple):
@@ -64,6 +65,7 @@ class Reference:
             return checksum([part for each in (*own, *kept.values()) for part in plain_parts(each)])
 
         self.remembered = RememberedLogps(sum_weights, set_up.device)
+        self.watched = None if self.is_policy else Watched(tensors, self.remembered.look_at_weights)
 
     @property
     def forgets_because(self) -> str | None:

@@ -27,17 +27,17 @@ class RememberedLogps:
         self._size = self._shared = 0
         self._checksum: Tensor | None = None
         self._same: Tensor | bool = True  # a tensor until the host has had to know
-        self._summed = False
+        self._latest: Tensor | None = None  # the checksum since the last `doubt`
 
     def doubt(self) -> None:
         """Call whenever the weights may have changed. Syncing writes through `.data`, which leaves no other sign."""
-        self._summed = False
+        self._latest = None
 
     def knows(self, keys: list[bytes]) -> bool:
         """Call before `store` too. Waits for the device if it has them all, once after each `doubt`."""
-        self._look_at_weights()
+        self.look_at_weights()
         if all(key in self._slots for key in keys) and not self._holds():
-            self._look_at_weights()
+            self.look_at_weights()
         return all(key in self._slots for key in keys)
 
     def recall(self, keys: list[bytes]) -> Tensor:
@@ -61,25 +61,26 @@ class RememberedLogps:
         if parallel.is_alone:
             return
         if self._slots:
-            self._look_at_weights()
+            self.look_at_weights()
         # A process sees only its own shard change.
         if parallel.first(not self._holds()):
             self.forget()
         keys = [key for key, slot in self._slots.items() if slot >= self._shared]
         for others, logps in parallel.gather((keys, self.recall(keys).cpu() if keys else None)):
             if new := [index for index, key in enumerate(others) if key not in self._slots]:
-                self._look_at_weights()
+                self.look_at_weights()
                 self.store([others[index] for index in new], logps[new].to(self._device))
         self._shared = self._size
 
-    def _look_at_weights(self) -> None:
-        if self._summed:
-            return
-        self._summed, now = True, self._sum_weights()
-        if self._checksum is None:
-            self._checksum = now
-        else:
-            self._same = now.shape == self._checksum.shape and (now == self._checksum).all() & self._same
+    def look_at_weights(self) -> Tensor:
+        """Their checksum, which is taken once after each `doubt`."""
+        if self._latest is None:
+            self._latest = now = self._sum_weights()
+            if self._checksum is None:
+                self._checksum = now
+            else:
+                self._same = now.shape == self._checksum.shape and (now == self._checksum).all() & self._same
+        return self._latest
 
     def _holds(self) -> bool:
         self._same = same = bool(self._same)

@@ -13,7 +13,7 @@ def _widened(bits: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _rounded(values: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+def rounded_bits(values: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     """The bits of the nearest value, or at a tie of the even one."""
     if BF16:
         bits = values.to(tl.int32, bitcast=True)
@@ -24,7 +24,7 @@ def _rounded(values: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _address(row: tl.tensor, index: tl.constexpr, kind: tl.constexpr) -> tl.tensor:
+def address(row: tl.tensor, index: tl.constexpr, kind: tl.constexpr) -> tl.tensor:
     return tl.multiple_of(tl.load(row + index).to(tl.pointer_type(kind)), 16)
 
 
@@ -43,10 +43,10 @@ def _update(
     eps: float,
     BF16: tl.constexpr,
 ) -> None:
-    weights, lows = _address(row, 0, tl.int16) + places, _address(row, 2, tl.int16) + places
-    means, squares = _address(row, 3, tl.int16) + places, _address(row, 4, tl.float32) + places
-    grad = _widened(tl.load(_address(row, 1, tl.int16) + places, mask), BF16)
-    grad = _widened(_rounded(grad * tl.load(factor), BF16), BF16)
+    weights, lows = address(row, 0, tl.int16) + places, address(row, 2, tl.int16) + places
+    means, squares = address(row, 3, tl.int16) + places, address(row, 4, tl.float32) + places
+    grad = _widened(tl.load(address(row, 1, tl.int16) + places, mask), BF16)
+    grad = _widened(rounded_bits(grad * tl.load(factor), BF16), BF16)
     weight, low = _widened(tl.load(weights, mask), BF16), tl.load(lows, mask).to(tl.int32)
     mean, square = _widened(tl.load(means, mask), True), tl.load(squares, mask)
     low = tl.where(weight == 0, tl.maximum(low, 0), low)
@@ -54,11 +54,11 @@ def _update(
     mean += mean_share * (grad - mean)
     square = beta2 * square + square_share * grad * grad
     whole = whole * decay - size * mean / (tl.sqrt(square) * correction + eps)
-    bits = _rounded(whole, BF16)
+    bits = rounded_bits(whole, BF16)
     low = whole.to(tl.int32, bitcast=True) - _widened(bits, BF16).to(tl.int32, bitcast=True)
     tl.store(weights, bits, mask)
     tl.store(lows, tl.minimum(tl.maximum(low, -32768), 32767).to(tl.int16), mask)
-    tl.store(means, _rounded(mean, True), mask)
+    tl.store(means, rounded_bits(mean, True), mask)
     tl.store(squares, square, mask)
 
 

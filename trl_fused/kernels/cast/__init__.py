@@ -1,0 +1,1 @@
+"""Half-precision copies of float32 weights."""
