@@ -33,7 +33,7 @@ CONTESTANTS: dict[str, dict[str, Any]] = {
     "stock": {},
     "stock-liger": {"use_liger_kernel": True},
     "stock-keeping": {"gradient_checkpointing": False},
-    "stock-singles": {"gradient_checkpointing": False},  # a row at a time, accumulated
+    "stock-quarters": {"gradient_checkpointing": False},  # each batch as four accumulated ones, so that it fits
     "stock-flat": {"gradient_checkpointing": False, "padding_free": True},  # SFT's
     "stock-halves": {},  # each batch as two accumulated ones: other rounding, and a router's loss for each half
     "stock-copies": {},  # a row for each turn of a conversation
@@ -219,10 +219,8 @@ def race(workload: Workload, contestant: str, rows: dict[str, Any], **settings: 
     workloads.release_memory()
     if "stock" in contestant:
         workload = replace(workload, memory_gib=None)
-    if contestant == "stock-halves":
-        workload = replace(workload, batch=workload.batch // 2, accumulation=2 * workload.accumulation)
-    if contestant == "stock-singles":
-        workload = replace(workload, batch=1, accumulation=workload.batch * workload.accumulation)
+    if parts := {"stock-halves": 2, "stock-quarters": 4}.get(contestant):
+        workload = replace(workload, batch=workload.batch // parts, accumulation=parts * workload.accumulation)
     if contestant == "stock-copies":
         workload = replace(workload, batch=workload.batch * workload.turns)
     settings |= {"per_device_train_batch_size": workload.batch, "gradient_accumulation_steps": workload.accumulation}
