@@ -42,3 +42,11 @@ def test_saving_keeps_to_its_bounds_and_does_no_more_than_it_must(tokens, gib, h
 def test_passes_from_graphs_are_sized_by_their_activations(kib_a_token, step, longest, expected):
     footprint, workload = Footprint(1, 0, 0, 0, 0, 1024 * kib_a_token), Workload(100, step, longest)
     assert sizing._wanted_from_graphs(workload, footprint) == expected
+
+
+@pytest.mark.parametrize(
+    ("top", "expected"),
+    [(3344, (640, 1280, 1792, 2176, 2816, 3200, 3344)), (80, (16, 32, 48, 64, 80))],
+)
+def test_graphs_hold_whole_tiles_unless_passes_are_tiny(top, expected):
+    assert sizing._graph_sizes(top, sizing._MANY_SIZES) == expected

@@ -22,6 +22,7 @@ _LARGE_STEP = 2  # times the tokens of a typical one
 _MIN_STEPS_FOR_MANY_GRAPHS = 50
 # The sizes of graphs, in sixteenths of the largest. Some are odd, so that two passes can add up to any sixteenth.
 _MANY_SIZES, _FEW_SIZES = (3, 6, 8, 10, 13, 15, 16), (10, 16)
+_WHOLE_BATCH_SIZES = (4, 6, 8, 10, 11, 13, 16)  # closest together about a typical batch, which no schedule can change
 _GRANULE = 16
 
 
@@ -92,7 +93,7 @@ def choose_sizing(facts: Facts, plan: Plan, free: float, host: float, ceiling: f
         many = workload.steps >= _MIN_STEPS_FOR_MANY_GRAPHS
         # A long run meets larger batches than the sample has.
         top = max(capacity * plan.passes, largest * (1.25 if many and not splits else 1))
-        sizes = _graph_sizes(_round_up(top), _MANY_SIZES if many else _FEW_SIZES)
+        sizes = _graph_sizes(_round_up(top), (_MANY_SIZES if splits else _WHOLE_BATCH_SIZES) if many else _FEW_SIZES)
 
     budget = Budget(footprint, target, limit, host)
     memory = budget.memory_options(largest, permitted, plan.packing)
