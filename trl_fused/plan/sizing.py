@@ -20,7 +20,7 @@ _WITHOUT_GRADIENTS, _MOST_WITHOUT_GRADIENTS = 16_384, 65_536  # tokens
 _LAUNCH_BOUND_FLOPS_PER_LAYER = 1e12
 _LARGE_STEP = 2  # times the tokens of a typical one
 _MIN_STEPS_FOR_MANY_GRAPHS = 50
-# The sizes of graphs, in sixteenths of the largest. Some are odd, so that two passes can add up to any sixteenth.
+# The sizes of graphs, in sixteenths of the largest. Some are odd, so that two passes have more sums to fit a step.
 _MANY_SIZES, _FEW_SIZES = (3, 6, 8, 10, 13, 15, 16), (10, 16)
 _WHOLE_BATCH_SIZES = (4, 6, 8, 10, 11, 13, 16)  # closest together about a typical batch, which no schedule can change
 _GRANULE = 16

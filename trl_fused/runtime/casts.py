@@ -26,7 +26,7 @@ class WeightCasts:
     a checksum of their own would read as much as the cast does.
     """
 
-    def __init__(self, anatomy: Anatomy, watched: Watched | None = None) -> None:
+    def __init__(self, anatomy: Anatomy, watched: Watched | None) -> None:
         owners = [each for parts in anatomy.layer_parts.values() for each in (*parts.linears, *parts.adapters)]
         read = {each for projection in filter(None, map(read_projection, owners)) for each in projection.parameters}
         read |= {getattr(each, "weight", None) for each in anatomy.projections if not anatomy.gives_rewards}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trl_fused.compat.devices import runs_triton
+from trl_fused.kernels.blocks import BlockTable, is_aligned
 
 _LANES, _BLOCK = 2048, 2**15  # a program casts so many elements at once, and in all
 
@@ -16,8 +17,7 @@ class Caster:
     """Keeps the table of addresses from call to call."""
 
     def __init__(self) -> None:
-        self._spans: list[tuple[int, int, int]] = []
-        self._table = torch.empty(0, 3, dtype=torch.int64)
+        self._blocks = BlockTable(_BLOCK, 4, 2)
 
     def __call__(self, pairs: Sequence[Pair], stale: Tensor | None = None) -> None:
         """The copies have one dtype. They may be left as they are if the scalar `stale` is false."""
@@ -26,7 +26,8 @@ class Caster:
         device, together, others = (pairs[0][0] if stale is None else stale).device, list[Pair](), list[Pair]()
         launches = runs_triton(device)
         for pair in pairs:
-            (together if launches and all(_fits(each, device) for each in pair) else others).append(pair)
+            fits = launches and all(each.device == device and is_aligned(each) for each in pair)
+            (together if fits else others).append(pair)
         if others:
             torch._foreach_copy_([copy for _, copy in others], [source for source, _ in others])
         if together:
@@ -35,17 +36,8 @@ class Caster:
     def in_one_launch(self, pairs: Sequence[Pair], stale: Tensor) -> None:
         from trl_fused.kernels.cast.kernel import cast_blocks
 
-        spans = [(source.data_ptr(), copy.data_ptr(), copy.numel()) for source, copy in pairs]
-        if spans != self._spans:
-            blocks = []
-            for source, copy, count in spans:
-                starts = torch.arange(0, count, _BLOCK)
-                columns = source + 4 * starts, copy + 2 * starts, (count - starts).clamp(max=_BLOCK)
-                blocks.append(torch.stack(columns, 1))
-            self._spans, self._table = spans, torch.cat(blocks).to(stale.device)
+        table = self._blocks(
+            [(source.data_ptr(), copy.data_ptr(), copy.numel()) for source, copy in pairs], stale.device
+        )
         with torch.cuda.device(stale.device if stale.is_cuda else -1):
-            cast_blocks[(len(self._table),)](self._table, stale, pairs[0][1].dtype == torch.bfloat16, _LANES)
-
-
-def _fits(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device and tensor.is_contiguous() and (tensor.data_ptr() | tensor.nbytes) % 16 == 0
+            cast_blocks[(len(table),)](table, stale, pairs[0][1].dtype == torch.bfloat16, _LANES)

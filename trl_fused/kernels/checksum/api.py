@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_fused.compat.devices import runs_triton
+from trl_fused.kernels.blocks import BlockTable, Span, is_aligned
 from trl_fused.kernels.parts import up_to
 
 _LANES, _ROUNDS = 1024, 64  # a program reads so many words at once, so many times
@@ -18,38 +19,30 @@ class Checksum:
     """Keeps the table of addresses from call to call."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._spans: list[tuple[int, int]] = []
-        self._table = torch.empty(0, 2, dtype=torch.int64)
+        self._device, self._blocks = device, BlockTable(_LANES * _ROUNDS, 4)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         """An int64 vector on the device."""
-        spans, others = [], []
+        spans, others = list[Span](), list[Tensor]()
         launches = runs_triton(self._device)
         index = self._device.index if self._device.index is not None or not launches else torch.cuda.current_device()
         for tensor in tensors:
-            address, size = tensor.data_ptr(), tensor.nbytes
-            if launches and tensor.get_device() == index and tensor.is_contiguous() and (address | size) % 16 == 0:
-                spans.append((address, size // 4))
+            if launches and tensor.get_device() == index and is_aligned(tensor):
+                spans.append((tensor.data_ptr(), tensor.nbytes // 4))
             else:
                 others.append(tensor)
         sums = [torch.zeros(1, dtype=torch.int64, device=self._device)]
         sums += [each.to(self._device) for each in in_pieces(others)]
         return torch.cat([*sums, self.in_one_launch(spans)] if spans else sums)
 
-    def in_one_launch(self, spans: list[tuple[int, int]]) -> Tensor:
+    def in_one_launch(self, spans: list[Span]) -> Tensor:
         """Each span is an address and a number of 32-bit words."""
         from trl_fused.kernels.checksum.kernel import sum_blocks
 
-        if spans != self._spans:
-            blocks = []
-            for address, words in spans:
-                starts = torch.arange(0, words, _LANES * _ROUNDS)
-                blocks.append(torch.stack([address + 4 * starts, (words - starts).clamp(max=_LANES * _ROUNDS)], 1))
-            self._spans, self._table = spans, torch.cat(blocks).to(self._device)
-        sums = torch.empty(len(self._table), dtype=torch.int64, device=self._device)
+        table = self._blocks(spans, self._device)
+        sums = torch.empty(len(table), dtype=torch.int64, device=self._device)
         with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
-            sum_blocks[(len(sums),)](self._table, _factors(self._device, _LANES), sums, _LANES, _ROUNDS)
+            sum_blocks[(len(sums),)](table, _factors(self._device, _LANES), sums, _LANES, _ROUNDS)
         return sums
 
 
