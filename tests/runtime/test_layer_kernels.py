@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import Counter
-from functools import cache, partial
+from contextlib import nullcontext
+from functools import cache, partial, wraps
 from importlib import import_module
 from types import MethodType
 from unittest import mock
@@ -22,6 +23,7 @@ from transformers.models.llama import modeling_llama
 
 from tests.kernels.conftest import fresh_buffers_hold_nan  # noqa: F401
 from trl_fused import concatenated_forward
+from trl_fused.compat.patching import patched
 from trl_fused.kernels.layer import mlp as fused_mlp
 from trl_fused.kernels.layer import without_kernels
 from trl_fused.model import layer_parts
@@ -125,12 +127,14 @@ class Bench:
                 vars(module).update(state)
 
     def forward(self, fused=True, reentrant=None, autocast=None, **options):
+        layer = self.layer
+        ours = layer_kernels.fused_layer(layer, layer.forward, layer_parts.find_candidates(layer), **options)
+
         def call(states):
-            out = self.layer(states, position_embeddings=self.angles, attention_mask=None)
+            with patched([(layer, "forward", ours)] * fused):
+                out = layer(states, position_embeddings=self.angles, attention_mask=None)
             return out[0] if isinstance(out, tuple) else out
 
-        if fused:
-            call = layer_kernels.layer_kernels(layer_parts.find_candidates(self.layer), **options)(call)
         if reentrant is not None:
             call = partial(checkpoint, call, use_reentrant=reentrant)
         return (torch.autocast(DEVICE, autocast) if autocast else lambda function: function)(call)
@@ -218,6 +222,74 @@ def test_layer_takes_the_kernels_that_fit_and_keeps_its_numbers(triton, calls, k
     bench.check(adds_to_grad=True)
     assert per_pass(calls, "norm", "rotate", "gating") == launches  # `rotate` serves both directions
     assert layer_parts.takes_every_kernel(layer_parts.find_candidates(bench.layer)) == all(launches)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "additions", "rounds"),
+    [
+        ("qwen2", None, 1, True),
+        ("qwen3", {}, 1, True),
+        ("qwen2", dict(lora_dropout=1e-9), 1, False),
+        ("phi3", None, 1, True),
+        ("granite", None, 1, True),
+        ("gemma3_text", None, 1, True),
+        ("qwen3_moe", None, 0, False),  # Its experts sum in their input's dtype.
+        ("olmo2", None, 0, False),  # Its branches read the hidden states themselves.
+    ],
+)
+def test_residual_additions_and_casts_within_the_norms_change_no_number(
+    triton, calls, monkeypatch, kind, lora, additions, rounds
+):
+    bench, given = Bench(kind, lora=lora), set()
+    bench.layer.train()
+    attend = type(bench.layer.self_attn).forward
+
+    @wraps(attend)
+    def watched(module, hidden_states, **kwargs):
+        given.add(hidden_states.dtype)
+        return attend(module, hidden_states, **kwargs)
+
+    monkeypatch.setattr(type(bench.layer.self_attn), "forward", watched)
+    actual = bench.run(autocast=torch.float16, adds_to_grad=True)
+    assert per_pass(calls, "add") == (additions,) and given == {torch.float16 if rounds else torch.float32}
+    truths, own = bench.run(fused=False), bench.run(fused=False, autocast=torch.float16)
+    for name, truth in truths.items():
+        assert (actual[name] - truth).norm() <= 2 * (own[name] - truth).norm(), name
+    monkeypatch.setattr(layer_kernels, "takes_residual", lambda *_: False)
+    apart = bench.run(autocast=torch.float16, adds_to_grad=True)
+    assert torch.equal(actual["output"], apart["output"]) or DEVICE == "cuda"  # which may sum in another order
+
+
+def watch_in_a_subclass(layer, note):
+    class Watching(type(layer)):
+        def forward(self, hidden_states, **kwargs):
+            note(self, [hidden_states])
+            return super().forward(hidden_states, **kwargs)
+
+    layer.__class__ = Watching
+    return nullcontext()
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda layer, note: layer.post_attention_layernorm.register_forward_pre_hook(note),
+        lambda layer, note: layer.mlp.register_forward_pre_hook(note),
+        lambda layer, note: layer.self_attn.k_proj.register_forward_pre_hook(note),
+        lambda layer, note: nn.modules.module.register_module_forward_pre_hook(
+            lambda module, inputs: note(module, inputs) if module is layer.input_layernorm else None
+        ),
+        watch_in_a_subclass,
+    ],
+)
+def test_users_code_within_a_layer_sees_the_tensors_that_it_would_without_us(triton, watch):
+    bench, seen = Bench(), []
+    with watch(bench.layer, lambda module, inputs: seen.append(inputs[0])):
+        for fused in (True, False):
+            bench.forward(fused=fused, autocast=torch.float16)(bench.inputs[0])
+    ours, own = seen
+    assert type(ours) is torch.Tensor and ours.dtype == torch.float32
+    torch.testing.assert_close(ours, own, rtol=0, atol=1e-2)
 
 
 TRAINING = {

@@ -1,7 +1,7 @@
 """Compiles the kernels of the check and of the first step side by side, by rehearsing passes like theirs."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trl_fused.batch import Layout
 from trl_fused.compat.devices import autocast_dtype
-from trl_fused.compat.patching import Patch, forward_name, patched
+from trl_fused.compat.patching import Patch, patched, replaced_forward
 from trl_fused.compat.peft import adapter_layers, switch_patches
 from trl_fused.compat.rehearsal import rehearsal
 from trl_fused.kernels.cast.api import Caster
@@ -37,7 +37,7 @@ def warm_kernels(
 
     def score(detail: Detail, switches: Sequence[Patch] = ()) -> Tensor:
         adding = replace(options, adds_to_grad=torch.is_grad_enabled())
-        with patched([*_one_layer_of_each_kind(head.anatomy), *switches]):
+        with _one_layer_of_each_kind(head.anatomy), patched(switches):
             forward = partial(run_packed, model, head.anatomy, packing.tree, adding)
             return head.during(forward, packing.pick, targets, detail)[0].logps.sum()
 
@@ -75,20 +75,17 @@ def _update(dtype: torch.dtype, device: torch.device) -> None:
     adamw([Slots(*(torch.zeros(1, dtype=each, device=device) for each in kinds))], Rates.of(1, 0, (0, 0), 1, 0))
 
 
-def _one_layer_of_each_kind(anatomy: Anatomy) -> list[Patch]:
-    """The others give the latest output again."""
-    latest: list[Any] = []
-    kinds, patches = set(), list[Patch]()
-
-    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        latest[:] = [forward(*args, **kwargs)]
-        return latest[0]
-
-    windows = getattr(anatomy.config, "layer_types", None) or ()
-    for index, layer in enumerate(anatomy.layers):
-        kind, name = (*map(type, layer.children()), *windows[index : index + 1]), forward_name(layer)
-        patches.append(
-            (layer, name, (lambda *_, **__: latest[0]) if kind in kinds else partial(run, getattr(layer, name)))
-        )
-        kinds.add(kind)
-    return patches
+@contextmanager
+def _one_layer_of_each_kind(anatomy: Anatomy) -> Iterator[None]:
+    """The others give the latest output again. Those that run keep their `forward`, which decides on kernels."""
+    outputs: list[Any] = []
+    kinds, windows = set(), getattr(anatomy.config, "layer_types", None) or ()
+    with ExitStack() as stack:
+        for index, layer in enumerate(anatomy.layers):
+            kind = (*map(type, layer.children()), *windows[index : index + 1])
+            if kind in kinds:
+                stack.enter_context(replaced_forward(layer, lambda *_, **__: outputs[-1]))
+            else:
+                stack.enter_context(layer.register_forward_hook(lambda _, inputs, output: outputs.append(output)))
+            kinds.add(kind)
+        yield

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from trl_fused.compat.devices import FLOATS
 from trl_fused.compat.modules import whole_shape
 from trl_fused.compat.patching import forward_name
-from trl_fused.model.layer_parts import Candidates, find_candidates
+from trl_fused.model.layer_parts import Candidates, find_candidates, may_be_norm
 
 
 class Anatomy:
@@ -76,6 +76,16 @@ class Anatomy:
         return {layer: find_candidates(layer) for layer in self.layers}
 
     @cached_property
+    def outer_parts(self) -> Candidates:
+        """The norms beside the decoder's list of layers."""
+        return Candidates(list(filter(may_be_norm, self._beside_layers)), [], [], [], [], set(), [])
+
+    @cached_property
+    def embeddings(self) -> list[nn.Module]:
+        """Those beside the decoder's list of layers."""
+        return [module for module in self._beside_layers if isinstance(module, nn.Embedding)]
+
+    @cached_property
     def configs(self) -> list[Any]:
         """All but the vision tower's."""
         return _configs(self._outside_towers, self.config)
@@ -116,6 +126,13 @@ class Anatomy:
     def _outside_towers(self) -> list[nn.Module]:
         inside = set(self.tower_modules)
         return [module for module in self.modules if module not in inside]
+
+    @cached_property
+    def _beside_layers(self) -> list[nn.Module]:
+        layers = set(self.layers)
+        lists = {each for each in self._outside_towers if not layers.isdisjoint(each.children())}
+        decoders = (each for each in self._outside_towers if not lists.isdisjoint(each.children()))
+        return [child for each in decoders for child in each.children()]
 
     @cached_property
     def input_size(self) -> int | None:

@@ -38,6 +38,7 @@ class Candidates:
     rotary_modules: set[ModuleType]  # attention looks the function up in the Python module that defines it
     hub_functions: list[nn.Module]
     tokenwise: dict[Any, bool] = field(default_factory=dict)  # what `tokenwise.is_tokenwise` has found so far
+    residual_forms: dict[Any, Any] = field(default_factory=dict)  # and `residuals.residual_form`
 
 
 class NormForm(NamedTuple):
@@ -57,8 +58,7 @@ def find_candidates(layer: nn.Module) -> Candidates:
     adapters = list(filter(is_adapter, modules))
     in_adapters = {module for adapter in adapters for module in adapter.modules()}
     return Candidates(
-        # torch's own norms are single kernels already.
-        norms=[each for each in modules if _epsilon_name(each) and not type(each).__module__.startswith("torch.nn.")],
+        norms=list(filter(may_be_norm, modules)),
         mlps=[each for each in modules if "act_fn" in children_of(each)],
         other_mlps=[
             each for each in modules if children_of(each).keys() & {"act_fn", "activation_fn"} == {"activation_fn"}
@@ -68,6 +68,11 @@ def find_candidates(layer: nn.Module) -> Candidates:
         rotary_modules={each for each in defining_modules if ROTARY in vars(each)},
         hub_functions=[function for module in modules for function in hub_functions_of(module)],
     )
+
+
+def may_be_norm(module: nn.Module) -> bool:
+    """torch's own norms are single kernels already."""
+    return bool(_epsilon_name(module)) and not type(module).__module__.startswith("torch.nn.")
 
 
 def takes_every_kernel(parts: Candidates) -> bool:

@@ -16,8 +16,9 @@ from trl_fused.model.anatomy import Anatomy
 from trl_fused.plan.memory import MemoryOptions
 from trl_fused.runtime.layers.attention import Audit, packed_attention, packed_masks
 from trl_fused.runtime.layers.compiler import LayerCompiler
-from trl_fused.runtime.layers.kernels import layer_kernels
+from trl_fused.runtime.layers.kernels import fused_layer
 from trl_fused.runtime.layers.offload import OffloadedTensors
+from trl_fused.runtime.layers.outer import outer_kernels
 from trl_fused.runtime.layers.recompute import recomputed
 from trl_fused.runtime.mixers import Mixer
 from trl_fused.runtime.progress import Progress
@@ -60,7 +61,8 @@ def run_packed(
     counted = router_logits or audit is not None and hasattr(anatomy.config, "output_router_logits")
     inputs: dict[str, Any] = {"attention_mask": tree.counts if counted else torch.ones_like(tree.input_ids)}
     inputs |= {"output_router_logits": True} if router_logits else {}
-    with packed_masks(tree, attention_name(anatomy.config), audit), patched(patches):
+    masks = packed_masks(tree, attention_name(anatomy.config), audit)
+    with masks, patched(patches), outer_kernels(anatomy, options.adds_to_grad):
         return model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, **inputs)
 
 
@@ -81,7 +83,7 @@ class _Layers:
             forward, checkpoint = partial(compiler.run, forward, inside), None if inside else checkpoint
         else:
             parts, lean = self._anatomy.layer_parts[layer], checkpoint is not None
-            forward = layer_kernels(parts, options.adds_to_grad, lean, memory.tile_tokens, options.cast)(forward)
+            forward = fused_layer(layer, forward, parts, options.adds_to_grad, lean, memory.tile_tokens, options.cast)
         if checkpoint is None:
             return forward(*args, **kwargs)
         patches = [*self._mixing, *no_checkpointing([layer])]

@@ -27,11 +27,14 @@ def call_every_branch(tokens):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
     cos, wide = torch.zeros(1, tokens, 64, dtype=torch.bfloat16), torch.zeros(tokens, 312, dtype=torch.bfloat16)
+    settings = functions.NormSettings(1e-6, half=torch.bfloat16)
     outputs = [
-        functions.RMSNorm.apply(leaf(tokens, 896), leaf(896), 1e-6),
-        functions.RMSNorm.apply(leaf(tokens, 128), torch.zeros(128), 1e-6, True, True),
-        functions.Rotate.apply(leaf(1, tokens, 14, 64).transpose(1, 2), cos, cos, 64),
-        functions.Rotate.apply(leaf(1, 3, tokens, 136), cos.float(), cos.float(), 128, True),
+        functions.RMSNorm.apply(leaf(896), leaf(tokens, 896), settings),
+        functions.RMSNorm.apply(torch.zeros(128), leaf(tokens, 128), functions.NormSettings(1e-6, True, True)),
+        *functions.ResidualNorm.apply(leaf(896), leaf(tokens, 896, dtype=torch.float32), leaf(tokens, 896), settings),
+        functions.Add.apply(leaf(tokens, 896, dtype=torch.float32), leaf(tokens, 896)),
+        functions.Rotate.apply(leaf(1, tokens, 14, 64).transpose(1, 2), cos, cos, 64, torch.bfloat16),
+        functions.Rotate.apply(leaf(1, 3, tokens, 136), cos.float(), cos.float(), 128, torch.bfloat16),
         functions.Gate.apply(leaf(tokens, 4864), leaf(tokens, 4864), "silu"),
     ]
     torch.autograd.backward(outputs, [torch.zeros_like(out) for out in outputs])

@@ -49,6 +49,10 @@ def own_norm(states, weight, eps, kind=modeling_llama.LlamaRMSNorm):
     return torch.func.functional_call(kind(len(weight), eps), {"weight": weight}, states)
 
 
+def fused_norm(states, weight, eps, form=()):
+    return functions.RMSNorm.apply(weight, states, functions.NormSettings(eps, *form))
+
+
 def own_rotary(states, cos, sin, module=modeling_llama):
     return module.apply_rotary_pos_emb(states, states, cos, sin)[0]
 
@@ -91,13 +95,42 @@ def test_norm(family, rows, width, eps, dtype, weight_dtype, monkeypatch):
     monkeypatch.setattr(functions, "_NORM_PROGRAMS", 2)
     torch.manual_seed(0)
     (kind, *form), leaves = NORMS[family], [3 * draw(1, rows, width, dtype=dtype), draw(width, dtype=weight_dtype)]
-    assert_stands_for(lambda *args: functions.RMSNorm.apply(*args, *form), partial(own_norm, kind=kind), leaves, eps)
+    assert_stands_for(partial(fused_norm, form=form), partial(own_norm, kind=kind), leaves, eps)
 
 
 def test_frozen_norm_gives_the_gradient_of_its_input():
     torch.manual_seed(0)
     states, weight = draw(70, 100, dtype=torch.float32), draw(100, dtype=torch.float32)
-    assert_stands_for(functions.RMSNorm.apply, own_norm, [states], weight, 0.1)
+    assert_stands_for(fused_norm, own_norm, [states], weight, 0.1)
+
+
+@pytest.mark.parametrize(("addend_dtype", "dtype"), DTYPES)
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("family", NORMS)
+def test_norm_of_a_residual_sum(family, adds, dtype, addend_dtype):
+    torch.manual_seed(0)
+    (kind, *form), half = NORMS[family], addend_dtype
+    leaves = [draw(9, 100, dtype=half)] * adds + [3 * draw(9, 100, dtype=dtype), draw(100, dtype=dtype)]
+
+    def kernel(*tensors):
+        *addend, states, weight = tensors
+        settings = functions.NormSettings(0.1, *form, half=half)
+        out, total = functions.ResidualNorm.apply(weight, states, addend[0] if adds else None, settings)
+        assert out.dtype == half and torch.equal(total, sum(addend, states))
+        return torch.stack([out, total.to(half)])
+
+    def own(*tensors):
+        *addend, states, weight = tensors
+        total, is_truth = sum(addend, states), tensors[0].dtype != leaves[0].dtype
+        return torch.stack([own_norm(total, weight, 0.1, kind), total]).to(torch.float32 if is_truth else half)
+
+    assert_stands_for(kernel, own, leaves)
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_half_precision_is_added_to_float32(half):
+    leaves = [draw(3, 11, 100, dtype=torch.float32), draw(3, 11, 100, dtype=half)]
+    assert torch.equal(*assert_stands_for(functions.Add.apply, torch.add, leaves))
 
 
 @pytest.mark.parametrize("family", ROTARIES)
@@ -122,7 +155,7 @@ def test_rotary_embedding(family, dtypes, heads, tokens, size, layout):
     cos, sin = draw(2, 1, tokens, int(angles * size), dtype=dtypes[1])
 
     def kernel(*args):
-        return functions.Rotate.apply(*args, int(turned * size), keeps_dtype)
+        return functions.Rotate.apply(*args, int(turned * size), args[0].dtype if keeps_dtype else dtypes[1])
 
     assert torch.equal(*assert_stands_for(kernel, partial(own_rotary, module=module), [states], cos, sin))
 
@@ -130,7 +163,7 @@ def test_rotary_embedding(family, dtypes, heads, tokens, size, layout):
 def test_rotary_embedding_takes_a_broadcast_gradient():
     states, cos, sin = draw(1, 3, 5, 8, dtype=torch.float32).requires_grad_(), *draw(2, 1, 5, 8, dtype=torch.float32)
     upstream = draw(8, dtype=torch.float32).expand_as(states)
-    outputs = (functions.Rotate.apply(states, cos, sin, 8), own_rotary(states, cos, sin))
+    outputs = (functions.Rotate.apply(states, cos, sin, 8, torch.float32), own_rotary(states, cos, sin))
     torch.testing.assert_close(*(torch.autograd.grad(out, states, upstream) for out in outputs))
 
 
@@ -162,8 +195,8 @@ def test_kernels_compile_for_a_gpu_and_not_again_for_another_token_count():
     run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     first, last = json.loads(run.stdout)
-    adapted = {"adapted_gating": 1, "adapted_gating_backward": 1}
-    assert first == last == {"norm": 2, "norm_backward": 2, "rotate": 4, "gating": 2, "gating_backward": 2, **adapted}
+    norms, adapted = {"norm": 3, "norm_backward": 3}, {"adapted_gating": 1, "adapted_gating_backward": 1}
+    assert first == last == {**norms, "add": 1, "rotate": 4, "gating": 2, "gating_backward": 2, **adapted}
 
 
 @pytest.mark.gpu
@@ -177,11 +210,11 @@ def test_more_than_two_billion_elements():
 
     close = dict(rtol=0.02, atol=1e-6)
     tail = states[-3:]
-    torch.testing.assert_close(functions.RMSNorm.apply(states, weight, 0.1)[-3:], own_norm(tail, weight, 0.1), **close)
+    torch.testing.assert_close(fused_norm(states, weight, 0.1)[-3:], own_norm(tail, weight, 0.1), **close)
     gated = functions.Gate.apply(states, states, "silu")[-3:]
     torch.testing.assert_close(gated, own_gating(tail, tail, "silu"), **close)
     expected = own_rotary(heads(tail), cos[:, -3:], sin[:, -3:])
-    assert torch.equal(functions.Rotate.apply(heads(states), cos, sin, 128)[:, :, -3:], expected)
+    assert torch.equal(functions.Rotate.apply(heads(states), cos, sin, 128, states.dtype)[:, :, -3:], expected)
 
 
 @pytest.mark.parametrize(("dtype", "total_dtype"), DTYPES)

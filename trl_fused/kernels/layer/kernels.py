@@ -28,8 +28,17 @@ def _gain(weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, ADDS_ONE: 
 
 
 @triton.jit(do_not_specialize=["n"])
+def add(states: tl.tensor, addend: tl.tensor, out: tl.tensor, n: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = place < tl.cast(n, tl.int64) * WIDTH
+    tl.store(out + place, _load(states + place, inside) + _load(addend + place, inside), inside)
+
+
+@triton.jit(do_not_specialize=["n"])
 def norm(
     states: tl.tensor,  # [n, WIDTH]
+    addend: tl.tensor,  # or None
+    total: tl.tensor,  # gets the sum of those two, which is what is normalized
     weight: tl.tensor,
     out: tl.tensor,
     n: int,
@@ -43,6 +52,9 @@ def norm(
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     place, inside = rows.to(tl.int64) * WIDTH + columns, (rows < n) & (columns < WIDTH)
     x = _load(states + place, inside)
+    if addend is not None:
+        x = rounded(x + _load(addend + place, inside), total)
+        tl.store(total + place, x, inside)
     unit = x * _inverse_rms(x, eps, WIDTH)
     if not ROUNDS_LAST:
         unit = rounded(unit, states)
@@ -52,9 +64,11 @@ def norm(
 @triton.jit(do_not_specialize=["n"])
 def norm_backward(
     grad: tl.tensor,
+    residual_grad: tl.tensor,  # what reaches the states past the norm, or None
     states: tl.tensor,
     weight: tl.tensor,
     states_grad: tl.tensor,
+    addend_grad: tl.tensor,  # gets the same in another dtype, or None
     weight_grads: tl.tensor,  # [programs, WIDTH] float32; untouched unless TRAINED
     n: int,
     eps: float,
@@ -76,7 +90,12 @@ def norm_backward(
         scale = tl.where(rows < n, _inverse_rms(x, eps, WIDTH), 0.0)
         unit, unit_grad = x * scale, upstream * gain
         along = tl.sum(unit * unit_grad, 1)[:, None] / WIDTH
-        tl.store(states_grad + place, (unit_grad - unit * along) * scale, inside)
+        result = (unit_grad - unit * along) * scale
+        if residual_grad is not None:
+            result += _load(residual_grad + place, inside)
+        tl.store(states_grad + place, result, inside)
+        if addend_grad is not None:
+            tl.store(addend_grad + place, result, inside)
         if TRAINED:
             if not ROUNDS_LAST:
                 unit = rounded(unit, states)

@@ -33,10 +33,31 @@ from trl_fused.kernels.layer.mlp import GatedMLP
 from trl_fused.kernels.layer.projection import is_trained
 from trl_fused.kernels.layer.shared_input import SharedInput
 from trl_fused.model import layer_parts
-from trl_fused.model.layer_parts import Candidates, NormForm
+from trl_fused.model.layer_parts import Candidates, NormForm, RotaryForm
 from trl_fused.model.tokenwise import is_tokenwise
+from trl_fused.runtime.layers.residual import Residual, rounds_norms, takes_residual
 
 _WIDEST_NORM = 16_384  # one program holds a whole row
+
+
+def fused_layer(
+    layer: nn.Module, forward: Callable[..., Any], parts: Candidates, *options: Any, **settings: Any
+) -> Callable[..., Any]:
+    """The layer's `forward` under `layer_kernels`, with its residual additions in its norms' kernels."""
+    fused = layer_kernels(parts, *options, **settings)(forward)
+    if getattr(forward, "__func__", None) is not type(layer).forward:
+        return fused
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not (
+            args and _fit(args[0]) and runs_triton(args[0].device) and takes_residual(layer, parts, args[1:], kwargs)
+        ):
+            return fused(*args, **kwargs)
+        half = autocast_dtype(args[0].device) if args[0].dtype == torch.float32 else None
+        half = half if half and rounds_norms(layer, parts) else None
+        return fused(Residual(_add, half, args[0]), *args[1:], **kwargs).value()
+
+    return run
 
 
 @contextmanager
@@ -107,19 +128,32 @@ class _Forwards:
         return patches
 
     def normalize(self, norm: Any, form: NormForm, /, *args: Any, **kwargs: Any) -> Tensor:
+        if args and isinstance(args[0], Residual):
+            return self.normalize_residual(norm, form, args[0])
         weight: Any = getattr(norm, "weight", None)
-        if len(args) != 1 or kwargs or not _fit_together(args[0], weight) or weight.shape != args[0].shape[-1:]:
+        if len(args) != 1 or kwargs or not _fits_norm(args[0], weight):
             return self.own_code(norm, *args, **kwargs)
         states, epsilon = args[0], vars(norm)[form.epsilon]
-        if not (runs_triton(states.device) and weight.is_contiguous() and len(weight) <= _WIDEST_NORM):
+        if not _has_norm_kernel(weight):
             if self.tile_tokens is None and without_kernels.suits(states.device):
                 return without_kernels.norm(states, weight, epsilon, form.adds_one, form.rounds_last)
             return self.own_code(norm, states)
-        settings = (weight, epsilon, form.adds_one, form.rounds_last, self.adds_to_grad)
+        settings = _functions().NormSettings(epsilon, form.adds_one, form.rounds_last, self.adds_to_grad)
         # Gemma 3 normalizes queries and keys after it has put the heads first.
         if states.ndim == 4 and not states.is_contiguous() and states.transpose(1, 2).is_contiguous():
-            return _functions().RMSNorm.apply(states.transpose(1, 2), *settings).transpose(1, 2)
-        return _functions().RMSNorm.apply(states.contiguous(), *settings)
+            return _functions().RMSNorm.apply(weight, states.transpose(1, 2), settings).transpose(1, 2)
+        return _functions().RMSNorm.apply(weight, states.contiguous(), settings)
+
+    def normalize_residual(self, norm: Any, form: NormForm, residual: Residual) -> Tensor:
+        weight: Any = getattr(norm, "weight", None)
+        states, addend = residual.states, residual.addend
+        fits = states.is_contiguous() and (addend is None or _can_add(states, addend))
+        if not (fits and _fits_norm(states, weight) and _has_norm_kernel(weight)):
+            return self.normalize(norm, form, residual.value())
+        epsilon, functions = vars(norm)[form.epsilon], _functions()
+        settings = functions.NormSettings(epsilon, form.adds_one, form.rounds_last, self.adds_to_grad, residual.half)
+        (out, residual.states), residual.addend = functions.ResidualNorm.apply(weight, states, addend, settings), None
+        return out
 
     def project(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         projection = self.read(module) if len(args) == 1 and not kwargs and _fit(args[0]) else None
@@ -199,10 +233,36 @@ def _rotate(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if row and plain and len(cos) == 1:
             form = layer_parts.rotary_form(own, query.shape[3], cos.shape[2], tuple(part.dtype for part in args))
             if form and has_kernel:
-                return tuple(_functions().Rotate.apply(part, cos, sin, *form) for part in (query, key))
+                return tuple(_rotated(part, cos, sin, form) for part in (query, key))
             if form and form.width == query.shape[3] == cos.shape[2]:
                 return without_kernels.rotate(query, key, cos, sin, form.keeps_dtype)
     return own(*args, **kwargs)
+
+
+def _rotated(states: Tensor, cos: Tensor, sin: Tensor, form: RotaryForm) -> Tensor:
+    dtype = states.dtype if form.keeps_dtype else torch.promote_types(states.dtype, cos.dtype)
+    if dtype == torch.float32:
+        dtype = autocast_dtype(states.device) or dtype  # which attention would round it to
+    return _functions().Rotate.apply(states, cos, sin, form.width, dtype)
+
+
+def _add(states: Tensor, addend: Tensor) -> Tensor:
+    is_mixed = _can_add(states, addend) and states.dtype != addend.dtype
+    return _functions().Add.apply(states, addend) if is_mixed else states + addend
+
+
+def _can_add(states: Tensor, addend: Tensor) -> bool:
+    """In a kernel, whose sum has the dtype of the states."""
+    alike = _fit_together(states, addend) and states.shape == addend.shape
+    return alike and states.dtype in (addend.dtype, torch.float32) and states.is_contiguous() and addend.is_contiguous()
+
+
+def _fits_norm(states: Any, weight: Any) -> bool:
+    return _fit_together(states, weight) and weight.shape == states.shape[-1:]
+
+
+def _has_norm_kernel(weight: Tensor) -> bool:
+    return runs_triton(weight.device) and weight.is_contiguous() and len(weight) <= _WIDEST_NORM
 
 
 def _output_dtype(projection: Projection, states: Tensor, autocast: torch.dtype | None) -> torch.dtype | None:
