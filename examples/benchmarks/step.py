@@ -113,7 +113,7 @@ ON_REQUEST = {
     "old-gpu": Workload(wide_weights=True),  # for the contestants of that name
     "qwen3.5-ten-steps": Workload(model="qwen3.5-0.8b", untimed=0, timed=10, planned=10),
     "fsdp2": Workload(sharding="fsdp2"),
-    "fsdp2-alone": Workload(sharding="fsdp2-alone", wide_weights=True),  # whose logs can be compared
+    "fsdp2-alone": Workload(sharding="fsdp2-alone", wide_weights=True),  # whose logs should be fp32-weights'
     "fsdp2-8b": Workload(model="llama3-8b", sharding="fsdp2", untimed=3, timed=4),
     "fsdp2-lora": Workload(model="llama3-8b-lora", sharding="fsdp2", untimed=3, timed=4),
     "fsdp2-lora-held": Workload(model="llama3-8b-lora", sharding="fsdp2", untimed=3, timed=4, memory_gib=13.6),

@@ -478,7 +478,7 @@ def test_quantized_layer_that_computes_in_another_precision_keeps_its_code(calls
 
 
 @pytest.mark.parametrize("own_unit", [False, True])
-def test_fsdp2_layer_is_fused_but_for_units_within_it(calls, tmp_path, own_unit):
+def test_fsdp2_layer_is_fused_but_for_units_within_it(triton, calls, tmp_path, own_unit):
     bench = Bench(lora={})
     expected = bench.run(fused=False)
     backend = "nccl" if DEVICE == "cuda" else "gloo"

@@ -128,7 +128,7 @@ class Gate(torch.autograd.Function):
 def add_rows(total: Tensor, rows: Tensor) -> None:
     """Adds the sum of contiguous `rows` [N, width] to `total` [width]. PyTorch takes several times as long."""
     (n, width), columns = rows.shape, 32 // rows.itemsize
-    launch(kernels.add_rows, -(-width // columns), rows, total, n, WIDTH=width, ROWS=512, COLUMNS=columns, num_warps=8)
+    launch(kernels.add_rows, -(-width // columns), rows, total, n, WIDTH=width, ROWS=512, COLUMNS=columns, num_warps=16)
 
 
 def _normalize(
