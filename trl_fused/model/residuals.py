@@ -38,8 +38,13 @@ class _States:
 
 
 def residual_form(layer: nn.Module, parts: Candidates, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ResidualForm:
-    """For a call whose hidden states come before `args`."""
-    return ResidualForm(_readers(layer, args, kwargs), _only_projects(layer, parts))
+    """For a call whose hidden states come before `args`. Found once for each mode of the layer."""
+    key = (type(layer).forward, layer.training)
+    if key not in parts.residual_forms:
+        readers = _readers(layer, args, kwargs)
+        norms = readers if set(readers).issubset(parts.norms) else []
+        parts.residual_forms[key] = ResidualForm(norms, bool(norms) and _only_projects(layer, parts))
+    return parts.residual_forms[key]
 
 
 def _readers(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[nn.Module]:

@@ -34,6 +34,7 @@ from trl_fused.kernels.layer.projection import is_trained
 from trl_fused.kernels.layer.shared_input import SharedInput
 from trl_fused.model import layer_parts
 from trl_fused.model.layer_parts import Candidates, NormForm, RotaryForm
+from trl_fused.model.residuals import residual_form
 from trl_fused.model.tokenwise import is_tokenwise
 from trl_fused.runtime.layers.residual import Residual, rounds_norms, takes_residual
 
@@ -49,13 +50,15 @@ def fused_layer(
         return fused
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not (
-            args and _fit(args[0]) and runs_triton(args[0].device) and takes_residual(layer, parts, args[1:], kwargs)
-        ):
+        if not (args and _fit(args[0]) and runs_triton(args[0].device)):
             return fused(*args, **kwargs)
-        half = autocast_dtype(args[0].device) if args[0].dtype == torch.float32 else None
-        half = half if half and rounds_norms(layer, parts) else None
-        return fused(Residual(_add, half, args[0]), *args[1:], **kwargs).value()
+        states, others = args[0], args[1:]
+        form = residual_form(layer, parts, others, kwargs)
+        if not takes_residual(form):
+            return fused(*args, **kwargs)
+        half = autocast_dtype(states.device) if states.dtype == torch.float32 else None
+        half = half if half and rounds_norms(layer, parts, form) else None
+        return fused(Residual(_add, half, states), *others, **kwargs).value()
 
     return run
 
@@ -133,12 +136,12 @@ class _Forwards:
         weight: Any = getattr(norm, "weight", None)
         if len(args) != 1 or kwargs or not _fits_norm(args[0], weight):
             return self.own_code(norm, *args, **kwargs)
-        states, epsilon = args[0], vars(norm)[form.epsilon]
+        states = args[0]
         if not _has_norm_kernel(weight):
             if self.tile_tokens is None and without_kernels.suits(states.device):
-                return without_kernels.norm(states, weight, epsilon, form.adds_one, form.rounds_last)
+                return without_kernels.norm(states, weight, vars(norm)[form.epsilon], form.adds_one, form.rounds_last)
             return self.own_code(norm, states)
-        settings = _functions().NormSettings(epsilon, form.adds_one, form.rounds_last, self.adds_to_grad)
+        settings = self.norm_settings(norm, form)
         # Gemma 3 normalizes queries and keys after it has put the heads first.
         if states.ndim == 4 and not states.is_contiguous() and states.transpose(1, 2).is_contiguous():
             return _functions().RMSNorm.apply(weight, states.transpose(1, 2), settings).transpose(1, 2)
@@ -150,10 +153,14 @@ class _Forwards:
         fits = states.is_contiguous() and (addend is None or _can_add(states, addend))
         if not (fits and _fits_norm(states, weight) and _has_norm_kernel(weight)):
             return self.normalize(norm, form, residual.value())
-        epsilon, functions = vars(norm)[form.epsilon], _functions()
-        settings = functions.NormSettings(epsilon, form.adds_one, form.rounds_last, self.adds_to_grad, residual.half)
-        (out, residual.states), residual.addend = functions.ResidualNorm.apply(weight, states, addend, settings), None
+        settings = self.norm_settings(norm, form, residual.half)
+        out, total = _functions().ResidualNorm.apply(weight, states, addend, settings)
+        residual.states, residual.addend = total, None
         return out
+
+    def norm_settings(self, norm: nn.Module, form: NormForm, half: torch.dtype | None = None) -> Any:
+        epsilon = vars(norm)[form.epsilon]
+        return _functions().NormSettings(epsilon, form.adds_one, form.rounds_last, self.adds_to_grad, half)
 
     def project(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         projection = self.read(module) if len(args) == 1 and not kwargs and _fit(args[0]) else None

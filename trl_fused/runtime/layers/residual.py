@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from trl_fused.compat.linears import can_bypass, children_of, read_projection
 from trl_fused.compat.modules import global_hook_tables, home_of, hook_tables
 from trl_fused.model.layer_parts import Candidates, norm_form
-from trl_fused.model.residuals import residual_form
+from trl_fused.model.residuals import ResidualForm
 
 
 @dataclass
@@ -33,19 +32,15 @@ class Residual:
         return self.states
 
 
-def takes_residual(layer: nn.Module, parts: Candidates, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """In place of its hidden states, which come before `args`. Ask before the norms are replaced."""
-    key = (type(layer).forward, layer.training)
-    if key not in parts.residual_forms:
-        parts.residual_forms[key] = residual_form(layer, parts, args, kwargs)
-    norms = parts.residual_forms[key].norms
-    unseen = not any(global_hook_tables()) and all(map(can_bypass, norms))
-    return bool(norms) and unseen and all(each in parts.norms and norm_form(each) for each in norms)
+def takes_residual(form: ResidualForm) -> bool:
+    """Whether the layer does, in place of its hidden states. Ask before the norms are replaced."""
+    unseen = not any(global_hook_tables()) and all(map(can_bypass, form.norms))
+    return bool(form.norms) and unseen and all(map(norm_form, form.norms))
 
 
-def rounds_norms(layer: nn.Module, parts: Candidates) -> bool:
-    """For a layer that takes a residual: whether autocast rounds what those norms give before anything reads it."""
-    if not parts.residual_forms[type(layer).forward, layer.training].only_projects:
+def rounds_norms(layer: nn.Module, parts: Candidates, form: ResidualForm) -> bool:
+    """Whether autocast rounds what the form's norms give before anything reads it."""
+    if not form.only_projects:
         return False
     branches = [each for each in children_of(layer).values() if each is not None]
     hooks = (hook for each in branches for table in hook_tables(each) for hook in table.values())
